@@ -1,0 +1,64 @@
+"""What a kernel that JAX can't trace owes the dispatcher, and what it is told about a call."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jdispatch.schema import Schema
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    """One call of a foreign kernel, in types alone.
+
+    Each array is a `jax.ShapeDtypeStruct`. "Flat" order is that of `jax.tree.leaves`, counting
+    only those.
+    """
+
+    schema: Schema
+    kernel_name: str
+    platform: str
+    arguments: tuple[Any, ...]
+    """The bound arguments in the schema's order, then any extra ones of a variadic schema."""
+    results: tuple[Any, ...]
+    """One entry for each of `schema.functional_returns`."""
+    aliases: Mapping[int, int]
+    """Flat operand index to flat result index, for the arguments that are written to."""
+    batch_shape: tuple[int, ...] | None
+    """The broadcast batch axes if the operator is `Batched` or `Elementwise`."""
+    core_ranks: tuple[int | None, ...]
+    """For each flat operand, how many axes follow its batch axes; `None` if it has no such axes."""
+    ordered: bool
+    """Whether the operator has the `SideEffect` trait."""
+    poison: bool
+    """Whether outputs that are normally left uninitialized must arrive full of garbage."""
+
+
+class ForeignKernel(abc.ABC):
+    """A kernel that XLA calls as an opaque function."""
+
+    kind: str
+    """How reports name the kernel's language, such as `"numba"`."""
+    platforms: tuple[str, ...] | None = ("cpu",)
+    """Where it can run; `None` leaves that to its registration."""
+    function: Any = None
+    """The Python function behind it, if any. It supplies the docstring and the annotations."""
+
+    @abc.abstractmethod
+    def check(self, schema: Schema) -> None:
+        """Raises `RegistrationError` if this kernel can never serve `schema`."""
+
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """A digest of the kernel's code and options, equal in every process."""
+
+    @abc.abstractmethod
+    def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        """Traces the call on the flat operands and returns the flat results."""
+
+    def refusal(self, call: KernelCall) -> str | None:
+        """Why this kernel must be passed over for `call`, if it must. Compiles nothing."""
+        return None
