@@ -212,15 +212,26 @@ def _define_operator(function: Any, emit: Callable[..., Any], gives_mask: bool =
         return (lambda a, b: apply(a, b)) if isinstance(a, Vector) and a == b else None
 
 
+def _by_kind(of_floats: Callable[..., Any], of_integers: Callable[..., Any]) -> Callable[..., Any]:
+    """Picks an instruction by its last operand. Integers compare as signed, and wrap around."""
+
+    def emit(*arguments: Any) -> Any:
+        integers = isinstance(arguments[-1].type.element, ir.IntType)
+        return (of_integers if integers else of_floats)(*arguments)
+
+    return emit
+
+
 def _define_comparison(function: Any, symbol: str) -> None:
     # As in Python, NaN is unequal to everything and fails every other comparison.
     compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
-    _define_operator(function, lambda builder, a, b: compare(builder, symbol, a, b), True)
+    emit = _by_kind(compare, ir.IRBuilder.icmp_signed)
+    _define_operator(function, lambda builder, a, b: emit(builder, symbol, a, b), True)
 
 
 for _function in (operator.add, operator.iadd):
-    _define_operator(_function, ir.IRBuilder.fadd)
-_define_operator(operator.sub, ir.IRBuilder.fsub)
+    _define_operator(_function, _by_kind(ir.IRBuilder.fadd, ir.IRBuilder.add))
+_define_operator(operator.sub, _by_kind(ir.IRBuilder.fsub, ir.IRBuilder.sub))
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 _define_operator(operator.and_, ir.IRBuilder.and_)
