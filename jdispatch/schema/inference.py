@@ -1,0 +1,203 @@
+"""Infers a schema from a function's annotations and defaults."""
+
+import collections.abc
+import inspect
+import numbers
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdispatch.errors import SchemaError
+from jdispatch.schema.convert import Mismatch, converter
+from jdispatch.schema.dtypes import TENSOR_NAMES
+from jdispatch.schema.literals import format_literal
+from jdispatch.schema.messages import describe
+from jdispatch.schema.model import Schema
+from jdispatch.schema.parser import parse_schema
+
+_PLAIN = {
+    **{cls: cls.__name__ for cls in (int, float, complex, bool, str, types.NoneType)},
+    **dict.fromkeys((jax.Array, np.ndarray, jax.typing.ArrayLike), "Tensor"),
+    **dict.fromkeys((np.dtype, jax.typing.DTypeLike), "ScalarType"),
+    **dict.fromkeys((numbers.Number, numbers.Real), "Scalar"),
+    **dict.fromkeys((Any, object), "Any"),
+    jax.Ref: "Tensor!",
+    jax.Device: "Device",
+}
+_SEQUENCES = (list, collections.abc.Sequence)
+_MAPPINGS = (dict, collections.abc.Mapping)
+_NUMBERS = {"bool", "int", "float", "complex", "Scalar"}
+_SUPPORTED = (
+    'Use `jax.Array`, `Float[Array, "..."]`, `int`, `float`, `bool`, `str`, `np.dtype`, a '
+    "registered class, `X | None`, `list[X]`, `tuple[X, Y]`, `dict[str, X]`, or `Any` for a pytree"
+)
+
+
+class _Unsupported(Exception):
+    """Says why an annotation has no schema type."""
+
+
+def _is_named_tuple(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, tuple) and hasattr(hint, "_fields")
+
+
+def _is_tensor(text: str) -> bool:
+    return text.partition("<")[0] in TENSOR_NAMES and text.endswith((">", "Tensor"))
+
+
+def _jaxtyping(hint: Any) -> str:
+    dtypes = hint.dtype.__name__
+    if dtypes not in TENSOR_NAMES and dtypes != "Shaped":
+        raise _Unsupported(f"jaxtyping's `{dtypes}` is not a dtype that schemas have")
+    text = f"{'Tensor' if dtypes == 'Shaped' else dtypes}<{hint.dim_str}>"
+    return f"{text}!" if hint.array_type is jax.Ref else text
+
+
+def _union(members: tuple[Any, ...]) -> str:
+    # NumPy's scalar classes come with `ArrayLike`, and a tensor takes them anyway.
+    hints = [m for m in members if m not in (types.NoneType, np.bool_, np.number)]
+    if all(member in members for member in typing.get_args(jax.typing.DTypeLike)):
+        hints = [np.dtype]
+    texts = list(dict.fromkeys(map(_type_text, hints or members)))
+    tensors = [text for text in texts if _is_tensor(text)]
+    if tensors:
+        others = [text for text in texts if text not in tensors and text not in _NUMBERS]
+        texts = [tensors[0] if len(tensors) == 1 else "Tensor", *others]
+    text = texts[0] if len(texts) == 1 else f"Union({', '.join(texts)})"
+    return f"{text.removesuffix('?')}?" if types.NoneType in members else text
+
+
+def _type_text(hint: Any) -> str:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    for key in (hint, origin):
+        if isinstance(key, collections.abc.Hashable) and key in _PLAIN:
+            return _PLAIN[key]
+    if origin in (typing.Union, types.UnionType):
+        return _union(parts)
+    if origin is typing.Literal:
+        return _union(tuple(map(type, parts)))
+    if parts and (origin in _SEQUENCES or (origin is tuple and parts[-1] is ...)):
+        return f"{_type_text(parts[0])}[]"
+    if origin is tuple:
+        return f"({', '.join(map(_type_text, parts))})"
+    if origin in _MAPPINGS and len(parts) == 2:
+        return f"Dict({_type_text(parts[0])}, {_type_text(parts[1])})"
+    if isinstance(hint, type) and hasattr(hint, "__jdispatch_class__"):
+        return hint.__jdispatch_class__
+    if hasattr(hint, "dim_str"):
+        return _jaxtyping(hint)
+    if type(hint).__name__ == "TypeAliasType":
+        return _type_text(hint.__value__)
+    if isinstance(hint, typing.NewType):
+        return _type_text(hint.__supertype__)
+    is_pytree = _is_named_tuple(hint) or getattr(hint, "__name__", "").startswith("PyTree")
+    if is_pytree or isinstance(hint, typing.TypeVar):
+        return "Any"
+    name = hint.__name__ if isinstance(hint, type) else repr(hint)
+    raise _Unsupported(f"`{name}` has no schema type. {_SUPPORTED}")
+
+
+def _enclosing_names(fn: Any) -> dict[str, Any]:
+    """The locals of the scopes around `fn`'s definition, as far as they are still running."""
+    names: dict[str, Any] = {}
+    code, frame = getattr(fn, "__code__", None), inspect.currentframe()
+    while frame is not None:
+        if any(constant is code for constant in frame.f_code.co_consts):
+            names, code = {**frame.f_locals, **names}, frame.f_code
+        frame = frame.f_back
+    return names
+
+
+class _Reader:
+    """Turns one function's annotations into schema text."""
+
+    def __init__(self, name: str, fn: Callable[..., Any]) -> None:
+        self._name, self._fn = name, inspect.unwrap(fn)
+        self._locals: dict[str, Any] | None = None
+
+    def error(self, text: str) -> SchemaError:
+        return SchemaError(f"{self._name}: can't infer a schema: {text}")
+
+    def resolve(self, hint: Any, label: str) -> Any:
+        """`hint` with any strings in it evaluated."""
+        if hint is inspect.Parameter.empty:
+            raise self.error(f"{label} has no annotation; add one, or write the schema out")
+        if isinstance(hint, type):
+            return hint
+        if self._locals is None:
+            self._locals = _enclosing_names(self._fn)
+        holder = types.SimpleNamespace(__annotations__={"hint": hint})
+        scope = getattr(self._fn, "__globals__", {})
+        try:
+            return typing.get_type_hints(holder, scope, self._locals)["hint"]
+        except (NameError, AttributeError, SyntaxError, TypeError, ValueError) as error:
+            raise self.error(
+                f"the annotation {hint!r} of {label} can't be evaluated: {error}. Its names must "
+                "exist when the operator is defined, not only under `TYPE_CHECKING`"
+            ) from error
+
+    def type_text(self, hint: Any, label: str) -> str:
+        try:
+            return _type_text(self.resolve(hint, label))
+        except _Unsupported as error:
+            raise self.error(f"{label}: {error}") from None
+
+    def argument(self, parameter: inspect.Parameter) -> str:
+        label = f"`{parameter.name}`"
+        text = f"{self.type_text(parameter.annotation, label)} {parameter.name}"
+        default = parameter.default
+        if default is parameter.empty:
+            return text
+        if default is None:
+            return f"{text}=None"
+        type_ = parse_schema(f"f({text}) -> ()").arguments[0].type
+        try:
+            return f"{text}={format_literal(converter(type_)(default), type_)}"
+        except (Mismatch, ValueError) as error:
+            why = error if isinstance(error, ValueError) else f"it is not a `{type_}`"
+            raise self.error(f"{label} has the default {describe(default)}, but {why}") from None
+
+    def returns(self, annotation: Any) -> str:
+        label = "the result"
+        hint = self.resolve(annotation, label)
+        if hint is types.NoneType:
+            return "()"
+        if _is_named_tuple(hint):
+            hints = inspect.get_annotations(hint)
+            fields = {
+                name: self.type_text(hints.get(name, inspect.Parameter.empty), f"result `{name}`")
+                for name in hint._fields
+            }
+            if len(fields) != 1:
+                return f"({', '.join(f'{text} {name}' for name, text in fields.items())})"
+            return f"(({next(iter(fields.values()))}))"
+        text = self.type_text(hint, label)
+        # A tuple is several returns, but one of length 1 has to stay a tuple.
+        is_single = typing.get_origin(hint) is tuple and len(typing.get_args(hint)) == 1
+        return f"({text})" if is_single else text
+
+
+def schema_from_function(name: str, fn: Callable[..., Any]) -> Schema:
+    """The schema that `fn`'s annotations and defaults spell, under `name`."""
+    reader = _Reader(name, fn)
+    try:
+        signature = inspect.signature(fn)
+    except (TypeError, ValueError):
+        raise reader.error(f"{describe(fn)} has no signature; write the schema out") from None
+    parts, extras, keywords = [], [], False
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            raise reader.error(f"a schema has no `**{parameter.name}`; name each keyword")
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            extras.append("...")
+            continue
+        if parameter.kind is parameter.KEYWORD_ONLY and not keywords:
+            keywords = True
+            parts.append("*")
+        parts.append(reader.argument(parameter))
+    returns = reader.returns(signature.return_annotation)
+    return parse_schema(f"{name}({', '.join(parts + extras)}) -> {returns}")
