@@ -1,20 +1,28 @@
 """Explicit vectors for Numba kernels, which can't otherwise keep sums in vector registers.
 
 A vector is 64 bytes of one dtype; LLVM splits it where registers are narrower. Positions count
-elements from the start of a C-contiguous array of any rank, and nothing checks them.
+elements from the start of a C-contiguous array of any rank, and nothing checks them. In
+arithmetic and comparisons, a scalar beside a vector is converted to its dtype and fills every lane.
 Importing this module imports Numba.
 """
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba import config, types
+from numba.core import cgutils, codegen
+from numba.core.typing import templates
+from numba.extending import intrinsic, lower_builtin, models, register_model
 
 VECTOR_BYTES = 64
+LANES = VECTOR_BYTES // 4
+"""How many float32 values a vector holds."""
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+HAS_AVX512 = "+avx512f" in _FEATURES.split(",")
+"""Whether there are 32 registers of a whole vector each, and masks that cost nothing."""
 _INT32 = ir.IntType(32)
 
 
@@ -41,10 +49,35 @@ def _call_llvm(builder: Any, name: str, vector: Any, result: Any, arguments: lis
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def emit_indices(values: Iterable[int]) -> Any:
+    """A constant vector of int32, as shuffles take."""
+    constants = [_INT32(value) for value in values]
+    return ir.VectorType(_INT32, len(constants))(constants)
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call_llvm(builder, "llvm.fmuladd.{}", a.type, a.type, [a, b, c])
+
+
 def _broadcast(builder: Any, value: Any, count: int) -> Any:
     empty = ir.VectorType(value.type, count)(ir.Undefined)
     first = builder.insert_element(empty, value, _INT32(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, count)(None))
+
+
+def _first_vector(*kinds: Any) -> Any:
+    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
+
+
+def _as_vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    """The values, each scalar among them made like the first vector."""
+    like = _first_vector(*kinds)
+    return [
+        value
+        if isinstance(kind, Vector)
+        else _broadcast(builder, context.cast(builder, value, kind, like.dtype), like.count)
+        for kind, value in zip(kinds, values)
+    ]
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
@@ -74,18 +107,30 @@ def splat(typing: Any, like: Any, value: Any) -> Any:
 
 
 @intrinsic
+def lane_numbers(typing: Any, like: Any) -> Any:
+    """0, 1, 2, ... in the dtype of `like`."""
+    vector = Vector(like.dtype)
+
+    def generate(context: Any, *_: Any) -> Any:
+        numbers = [context.get_constant(like.dtype, i) for i in range(vector.count)]
+        return context.get_value_type(vector)(numbers)
+
+    return vector(like), generate
+
+
+def _first_lanes(builder: Any, count: Any, width: int) -> Any:
+    for comparison, bound in (("<", count.type(0)), (">", count.type(width))):
+        count = builder.select(builder.icmp_signed(comparison, count, bound), bound, count)
+    limit = _broadcast(builder, builder.trunc(count, _INT32), width)
+    return builder.icmp_signed("<", emit_indices(range(width)), limit)
+
+
+@intrinsic
 def first_lanes(typing: Any, like: Any, count: Any) -> Any:
     """A mask of the first `count` lanes: none if it is negative, all if it is too large."""
     width = Vector(like.dtype).count
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        count = arguments[1]
-        for comparison, bound in (("<", count.type(0)), (">", count.type(width))):
-            count = builder.select(builder.icmp_signed(comparison, count, bound), bound, count)
-        limit = _broadcast(builder, builder.trunc(count, _INT32), width)
-        return builder.icmp_signed("<", limit.type([_INT32(i) for i in range(width)]), limit)
-
-    return Vector(types.boolean, width)(like, types.intp), generate
+    signature = Vector(types.boolean, width)(like, types.intp)
+    return signature, lambda context, builder, _, values: _first_lanes(builder, values[1], width)
 
 
 @intrinsic
@@ -110,15 +155,45 @@ def store(typing: Any, array: Any, position: Any, value: Any) -> Any:
     return types.none(array, types.intp, Vector(array.dtype)), generate
 
 
+def _is_full(builder: Any, mask: Any) -> Any:
+    """Whether a plain access can stand in for a masked one, where those are slow."""
+    if HAS_AVX512:
+        return cgutils.false_bit
+    bits = builder.bitcast(mask, ir.IntType(mask.type.count))
+    return builder.icmp_signed("==", bits, bits.type(-1))
+
+
+def _load_part(builder: Any, address: Any, is_full: Any, mask: Callable[[], Any], rest: Any) -> Any:
+    result = cgutils.alloca_once(builder, rest.type)
+    with builder.if_else(is_full) as (whole, part):
+        with whole:
+            builder.store(builder.load(address, align=1), result)
+        with part:
+            operands = [address, _INT32(1), mask(), rest]
+            value = _call_llvm(builder, "llvm.masked.load.{}.p0", rest.type, rest.type, operands)
+            builder.store(value, result)
+    return builder.load(result)
+
+
+def _store_part(
+    builder: Any, address: Any, is_full: Any, mask: Callable[[], Any], value: Any
+) -> None:
+    with builder.if_else(is_full) as (whole, part):
+        with whole:
+            builder.store(value, address, align=1)
+        with part:
+            operands = [value, address, _INT32(1), mask()]
+            _call_llvm(builder, "llvm.masked.store.{}.p0", value.type, ir.VoidType(), operands)
+
+
 @intrinsic
 def load_masked(typing: Any, array: Any, position: Any, mask: Any) -> Any:
     """As `load`, but lanes outside `mask` are zero and their memory is not touched."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = context.get_value_type(signature.return_type)
+        vector, mask = context.get_value_type(signature.return_type), arguments[2]
         address = _address(context, builder, signature, arguments, vector)
-        operands = [address, _INT32(1), arguments[2], vector(None)]
-        return _call_llvm(builder, "llvm.masked.load.{}.p0", vector, vector, operands)
+        return _load_part(builder, address, _is_full(builder, mask), lambda: mask, vector(None))
 
     return Vector(array.dtype)(array, types.intp, mask), generate
 
@@ -128,12 +203,44 @@ def store_masked(typing: Any, array: Any, position: Any, value: Any, mask: Any) 
     """As `store`, for the lanes of `mask` alone."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = arguments[2].type
-        address = _address(context, builder, signature, arguments, vector)
-        operands = [arguments[2], address, _INT32(1), arguments[3]]
-        _call_llvm(builder, "llvm.masked.store.{}.p0", vector, ir.VoidType(), operands)
+        value, mask = arguments[2:]
+        address = _address(context, builder, signature, arguments, value.type)
+        _store_part(builder, address, _is_full(builder, mask), lambda: mask, value)
 
     return types.none(array, types.intp, Vector(array.dtype), mask), generate
+
+
+def _up_to(builder: Any, count: Any, width: int) -> tuple[Any, Callable[[], Any]]:
+    is_full = builder.icmp_signed(">=", count, count.type(width))
+    return is_full, lambda: _first_lanes(builder, count, width)
+
+
+@intrinsic
+def load_first(typing: Any, array: Any, position: Any, count: Any, rest: Any) -> Any:
+    """As `load`, for the first `count` lanes. The others are `rest`, a scalar or a vector.
+
+    With the number of elements left as `count`, one loop serves a row and its last few elements.
+    """
+    vector = Vector(array.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        _, others = _as_vectors(context, builder, (vector, rest), (None, arguments[3]))
+        address = _address(context, builder, signature, arguments, others.type)
+        return _load_part(builder, address, *_up_to(builder, arguments[2], vector.count), others)
+
+    return vector(array, types.intp, types.intp, rest), generate
+
+
+@intrinsic
+def store_first(typing: Any, array: Any, position: Any, count: Any, value: Any) -> Any:
+    """As `store`, for the first `count` lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        count, value = arguments[2:]
+        address = _address(context, builder, signature, arguments, value.type)
+        _store_part(builder, address, *_up_to(builder, count, value.type.count), value)
+
+    return types.none(array, types.intp, types.intp, Vector(array.dtype)), generate
 
 
 @intrinsic
@@ -150,27 +257,35 @@ def prefetch(typing: Any, array: Any, position: Any) -> Any:
     return types.none(array, types.intp), generate
 
 
-def _lanewise(builder: Any, name: str, arguments: Any) -> Any:
-    vector = arguments[0].type
-    return _call_llvm(builder, f"llvm.{name}.{{}}", vector, vector, list(arguments))
-
-
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, in one instruction where there is one."""
-    return a(a, a, a), lambda context, builder, _, values: _lanewise(builder, "fmuladd", values)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit_fma(builder, *_as_vectors(context, builder, signature.args, arguments))
+
+    return _first_vector(a, b, c)(a, b, c), generate
 
 
 @intrinsic
 def maximum(typing: Any, a: Any, b: Any) -> Any:
     """As `jnp.maximum`: NaN wins, and 0.0 is above -0.0. `where(a > b, a, b)` is faster."""
-    return a(a, a), lambda context, builder, _, values: _lanewise(builder, "maximum", values)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = arguments[0].type
+        return _call_llvm(builder, "llvm.maximum.{}", vector, vector, list(arguments))
+
+    return a(a, a), generate
 
 
 @intrinsic
 def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
     """`a` in the lanes of `mask`, `b` in the others."""
-    return a(mask, a, a), lambda context, builder, _, values: builder.select(*values)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(arguments[0], *_as_vectors(context, builder, (a, b), arguments[1:]))
+
+    return _first_vector(a, b)(mask, a, b), generate
 
 
 @intrinsic
@@ -184,32 +299,80 @@ def any_lane(typing: Any, mask: Any) -> Any:
     return types.boolean(mask), generate
 
 
-@intrinsic
-def sum_lanes(typing: Any, vector: Any) -> Any:
-    """The sum of a floating-point vector's lanes, added pairwise."""
+def _reduction(vector: Any, combine: Callable[..., Any]) -> Any:
+    """An intrinsic that combines a vector's halves until one lane is left."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         value = arguments[0]
         while half := value.type.count // 2:
-            picks = ir.VectorType(_INT32, half)
-            low, high = (picks([_INT32(at + i) for i in range(half)]) for at in (0, half))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, p) for p in (low, high)))
+            picks = (emit_indices(range(at, at + half)) for at in (0, half))
+            value = combine(builder, *(builder.shuffle_vector(value, value, p) for p in picks))
         return builder.extract_element(value, _INT32(0))
 
     return vector.dtype(vector), generate
 
 
+@intrinsic
+def sum_lanes(typing: Any, vector: Any) -> Any:
+    """The sum of a floating-point vector's lanes, added pairwise."""
+    return _reduction(vector, ir.IRBuilder.fadd)
+
+
+@intrinsic
+def max_lane(typing: Any, vector: Any) -> Any:
+    """The largest lane of a floating-point vector that holds no NaN."""
+    return _reduction(vector, lambda at, a, b: at.select(at.fcmp_ordered(">", a, b), a, b))
+
+
+@intrinsic
+def exp_nonpositive(typing: Any, x: Any) -> Any:
+    """`exp` of float32 lanes that are at most 0, or NaN, to a relative error of 3e-7.
+
+    Results too small for a normal number are 0, as XLA's are.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (x,) = arguments
+
+        def constant(value: float) -> Any:
+            return x.type([value] * LANES)
+
+        # exp(x) = 2**n * exp(r) with |r| <= log(2) / 2. Adding `rounder` rounds to an integer
+        # and leaves the exponent field of 2**n in the low bits.
+        rounder = constant(1.5 * 2**23 + 127)
+        rounded = emit_fma(builder, x, constant(1 / math.log(2)), rounder)
+        n = builder.fsub(rounded, rounder)
+        shift = emit_indices([23] * LANES)
+        power = builder.bitcast(builder.shl(builder.bitcast(rounded, shift.type), shift), x.type)
+        # log(2) in two parts, the first so short that its product with n is exact.
+        short = round(math.log(2) * 512) / 512
+        r = emit_fma(builder, n, constant(-short), x)
+        r = emit_fma(builder, n, constant(short - math.log(2)), r)
+        series = constant(1 / math.factorial(6))
+        for degree in reversed(range(6)):
+            series = emit_fma(builder, series, r, constant(1 / math.factorial(degree)))
+        underflows = builder.fcmp_ordered("<", x, constant(-126 * math.log(2)))
+        return builder.select(underflows, constant(0.0), builder.fmul(series, power))
+
+    return (x(x), generate) if x == Vector(types.float32) else None
+
+
 def _define_operator(function: Any, emit: Callable[..., Any], gives_mask: bool = False) -> None:
-    """Makes `function` work on two vectors of one type, as `emit(builder, a, b)`."""
+    """Makes `function` work on vectors, as `emit(builder, a, b)`. `overload` compiles slower."""
 
-    @intrinsic
-    def apply(typing: Any, a: Any, b: Any) -> Any:
-        result = Vector(types.boolean, a.count) if gives_mask else a
-        return result(a, b), lambda context, builder, _, values: emit(builder, *values)
+    @templates.infer_global(function)
+    class _Typing(templates.AbstractTemplate):
+        def generic(self, kinds: Any, keywords: Any) -> Any:
+            vector = _first_vector(*kinds)
+            if vector and all(kind == vector or isinstance(kind, types.Number) for kind in kinds):
+                return (Vector(types.boolean, vector.count) if gives_mask else vector)(*kinds)
+            return None
 
-    @overload(function)
-    def _(a, b):  # type: ignore[no-untyped-def]  # Numba wants the lambda's very signature.
-        return (lambda a, b: apply(a, b)) if isinstance(a, Vector) and a == b else None
+    @lower_builtin(function, Vector, Vector)
+    @lower_builtin(function, Vector, types.Number)
+    @lower_builtin(function, types.Number, Vector)
+    def _(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit(builder, *_as_vectors(context, builder, signature.args, arguments))
 
 
 def _by_kind(of_floats: Callable[..., Any], of_integers: Callable[..., Any]) -> Callable[..., Any]:
@@ -237,6 +400,7 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 _define_operator(operator.and_, ir.IRBuilder.and_)
 _define_operator(operator.or_, ir.IRBuilder.or_)
 _define_comparison(operator.gt, ">")
+_define_comparison(operator.ge, ">=")
 _define_comparison(operator.lt, "<")
 _define_comparison(operator.eq, "==")
 _define_comparison(operator.ne, "!=")
