@@ -215,6 +215,10 @@ def _up_to(builder: Any, count: Any, width: int) -> tuple[Any, Callable[[], Any]
     return is_full, lambda: _first_lanes(builder, count, width)
 
 
+def emit_store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
+    _store_part(builder, address, *_up_to(builder, count, value.type.count), value)
+
+
 @intrinsic
 def load_first(typing: Any, array: Any, position: Any, count: Any, rest: Any) -> Any:
     """As `load`, for the first `count` lanes. The others are `rest`, a scalar or a vector.
@@ -238,7 +242,7 @@ def store_first(typing: Any, array: Any, position: Any, count: Any, value: Any) 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         count, value = arguments[2:]
         address = _address(context, builder, signature, arguments, value.type)
-        _store_part(builder, address, *_up_to(builder, count, value.type.count), value)
+        emit_store_first(builder, address, count, value)
 
     return types.none(array, types.intp, types.intp, Vector(array.dtype)), generate
 
