@@ -1,0 +1,14 @@
+"""Kernels that JAX can't trace, as named XLA FFI targets."""
+
+from jdispatch.foreign.native_kernels import cpp_kernel, cuda_kernel, ffi_kernel
+from jdispatch.foreign.numba_kernels import numba_helper, numba_kernel
+from jdispatch.foreign.numpy_kernels import numpy_kernel
+
+__all__ = [
+    "cpp_kernel",
+    "cuda_kernel",
+    "ffi_kernel",
+    "numba_helper",
+    "numba_kernel",
+    "numpy_kernel",
+]

@@ -1,0 +1,310 @@
+"""The XLA FFI handler of every NumPy kernel. It runs once a call, so each step counts."""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import gc
+import math
+import operator
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdispatch.foreign import host, xla_abi
+from jdispatch.foreign.host import Slot
+
+# The address space as one buffer: indexing it is several times faster than a ctypes struct.
+_WRITABLE = memoryview((ctypes.c_char * 2**60).from_address(8)).cast("B")
+_READ_ONLY = _WRITABLE.toreadonly()
+_WORDS = _READ_ONLY.cast("Q")
+_BASE = 8
+
+
+def _word(struct: Any, path: str) -> int:
+    """With this, the field of the struct at `address` is `_WORDS[(address >> 3) + word]`."""
+    return (xla_abi.offset(struct, path) - _BASE) // 8
+
+
+_EXTENSION = _word(xla_abi.CallFrame, "extension_start")
+_ARGS = _word(xla_abi.CallFrame, "args.args")
+_RETS = _word(xla_abi.CallFrame, "rets.rets")
+_ATTRS = _word(xla_abi.CallFrame, "attrs.attrs")
+_VALUE = _word(xla_abi.Scalar, "value")
+_DATA = _word(xla_abi.Buffer, "data")
+_DIMS = _word(xla_abi.Buffer, "dims")
+_ITEM = -_BASE // 8
+
+_BYTES_A_BLOCK = 1 << 16
+_NUMBERS = (bool, int, float, complex)
+
+plans: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
+
+
+class _Mistake(Exception):
+    """The kernel broke its side of the bargain."""
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """How to call one function for one set of static arguments, at any sizes."""
+
+    label: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+    results: tuple[Any, ...]
+    written: frozenset[int]
+    fills_out: bool
+    zeroed: bool
+    per_block: bool
+
+    def __post_init__(self) -> None:
+        self._inputs = [(slot.dtype, len(slot.shape)) for slot in self.inputs]
+        self._outputs = [(slot.dtype, len(slot.shape)) for slot in self.outputs]
+        self._scalars = [slot.index for slot in self.inputs if slot.is_scalar]
+        is_zeroed = self.fills_out and self.zeroed
+        self._zeroed = [s.index for s in self.outputs if is_zeroed and s.index not in self.written]
+        self._positional = [_getter(value) for value in self.args]
+        self._named = [(name, _getter(value)) for name, value in self.kwargs.items()]
+        result = self.results[0] if len(self.results) == 1 else self.results
+        self._out = _getter(result)
+        self._is_single = isinstance(result, Slot)
+
+    @property
+    def content(self) -> Any:
+        """All that tells two plans of one function apart."""
+        slots = [(len(s.shape), s.dtype, s.batch_rank, s.is_scalar) for s in self.inputs]
+        slots += [(len(s.shape), s.dtype, s.batch_rank, False) for s in self.outputs]
+        trees = jax.tree.map(
+            lambda leaf: slice(leaf.index) if isinstance(leaf, Slot) else leaf,
+            (self.args, self.kwargs, self.results),
+        )
+        return self.label, trees, slots, self.written, self.fills_out
+
+    def __call__(self, frame: int) -> str | None:
+        """Runs the kernel on the frame's buffers. Returns what went wrong, if anything did."""
+        inputs = _views(_WORDS[(frame >> 3) + _ARGS], self._inputs, _READ_ONLY)
+        outputs = _views(_WORDS[(frame >> 3) + _RETS], self._outputs, _WRITABLE)
+        try:
+            for index in self._zeroed:
+                outputs[index].fill(0)
+            (self._run_blocks if self.per_block else self._run)(inputs, outputs)
+        except _Mistake as mistake:
+            return f"{self.label} {mistake}"
+        except BaseException as error:  # Whatever escaped from here would be read as success.
+            return host.failure(self.label, _describe(error))
+        inputs += outputs
+        del outputs
+        if _any_held(inputs):
+            gc.collect()
+            if _any_held(inputs):
+                return (
+                    f"{self.label} kept one of its arrays, or a view of one, beyond the call. "
+                    "That memory is XLA's and must not be read again: keep a `.copy()` instead"
+                )
+        return None
+
+    def _run(self, inputs: list[Any], outputs: list[Any]) -> None:
+        if self._scalars:
+            inputs = inputs.copy()
+            for index in self._scalars:
+                if not inputs[index].ndim:
+                    inputs[index] = inputs[index].item()
+        args = [getter(inputs) for getter in self._positional]
+        kwargs = {name: getter(inputs) for name, getter in self._named} if self._named else {}
+        if self.fills_out:
+            returned = self.function(*args, **kwargs, out=self._out(outputs))
+            if returned is not None:
+                _check_filled(returned, outputs)
+        elif self._is_single:
+            _deliver(self.function(*args, **kwargs), outputs[0], 0)
+        else:
+            self._deliver_all(self.function(*args, **kwargs), outputs)
+
+    def _deliver_all(self, returned: Any, outputs: list[Any]) -> None:
+        expected = self.results[0] if len(self.results) == 1 else self.results or None
+        values: dict[int, Any] = {}
+        _match(returned, expected, values)
+        for index, value in values.items():
+            # A view of a written argument would change under the copy of another result.
+            if any(np.may_share_memory(value, outputs[i]) for i in self.written - {index}):
+                values[index] = value.copy()
+        for index, value in values.items():
+            _deliver(value, outputs[index], index)
+
+    def _run_blocks(self, inputs: list[Any], outputs: list[Any]) -> None:
+        arrays, slots = [*inputs, *outputs], [*self.inputs, *self.outputs]
+        ranks = {i: s.batch_rank for i, s in enumerate(slots) if s.batch_rank is not None}
+        batch = np.broadcast_shapes(*(arrays[i].shape[:rank] for i, rank in ranks.items()))
+        rows, size = math.prod(batch), sum(array.nbytes for array in arrays)
+        for i, rank in ranks.items():
+            core = arrays[i].shape[rank:]
+            if arrays[i].shape[:rank] != batch:
+                arrays[i] = np.broadcast_to(arrays[i], batch + core)
+            arrays[i] = arrays[i].reshape(rows, *core)
+        count = max(1, min(rows, size // _BYTES_A_BLOCK, 2 * _threads()))
+
+        def run(block: int) -> None:
+            part = slice(rows * block // count, rows * (block + 1) // count)
+            parts = [array[part] if i in ranks else array for i, array in enumerate(arrays)]
+            self._run(parts[: len(inputs)], parts[len(inputs) :])
+
+        try:
+            _in_parallel(run, count)
+        finally:
+            arrays.clear()  # The pool may hold on to `run` for a moment.
+            inputs = outputs = []
+
+
+def _views(buffers: int, kinds: list[tuple[np.dtype, int]], memory: memoryview) -> list[Any]:
+    views = []
+    position = (buffers >> 3) + _ITEM
+    for dtype, rank in kinds:
+        buffer = _WORDS[position] >> 3
+        dims = (_WORDS[buffer + _DIMS] >> 3) + _ITEM
+        start = (_WORDS[buffer + _DATA] or _BASE) - _BASE
+        views.append(np.ndarray(_WORDS[dims : dims + rank].tolist(), dtype, memory, start))
+        position += 1
+    return views
+
+
+def _getter(tree: Any) -> Callable[[list[Any]], Any]:
+    """A function that puts arrays in the place of the tree's slots."""
+    if isinstance(tree, Slot):
+        return operator.itemgetter(tree.index)
+    leaves, structure = jax.tree.flatten(tree)
+    if not any(isinstance(leaf, Slot) for leaf in leaves):
+        return lambda arrays: tree
+    return lambda arrays: structure.unflatten(
+        [arrays[leaf.index] if isinstance(leaf, Slot) else leaf for leaf in leaves]
+    )
+
+
+def _match(value: Any, expected: Any, found: dict[int, Any]) -> None:
+    """Finds what was returned for each slot. Lists and tuples stand for each other."""
+    if isinstance(expected, Slot):
+        found[expected.index] = value
+        return
+    if isinstance(expected, list | tuple) and isinstance(value, list | tuple):
+        values, slots, fits = value, expected, len(value) == len(expected)
+    else:
+        values, structure = jax.tree.flatten(value, lambda node: node is not value)
+        slots, wanted = jax.tree.flatten(expected, lambda node: node is not expected)
+        fits = structure == wanted
+    if not fits:
+        shown = jax.tree.map(lambda slot: ..., expected)
+        raise _Mistake(
+            f"returned {jax.tree.structure(value)}, but its results are {jax.tree.structure(shown)}"
+        )
+    for item, slot in zip(values, slots):
+        _match(item, slot, found)
+
+
+def _deliver(value: Any, output: np.ndarray, index: int) -> None:
+    if type(value) in _NUMBERS and not output.ndim:
+        fits = np.result_type(output.dtype, value) == output.dtype
+    else:
+        fits = hasattr(value, "dtype") and (value.shape, value.dtype) == (
+            output.shape,
+            output.dtype,
+        )
+    if not fits:
+        raise _Mistake(
+            f"returned {_type_of(value)} for result {index}, which is declared {_type_of(output)}"
+        )
+    output[...] = value
+
+
+def _type_of(value: Any) -> str:
+    if not hasattr(value, "dtype"):
+        return "None" if value is None else f"a `{type(value).__name__}`"
+    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+
+
+def _check_filled(returned: Any, outputs: list[Any]) -> None:
+    for value in jax.tree.leaves(returned):
+        is_output = (value is out or np.may_share_memory(value, out) for out in outputs)
+        if np.size(value) and not any(is_output):
+            raise _Mistake("takes `out` but returned another array: fill `out`, or don't take it")
+
+
+def _any_held(views: list[Any]) -> bool:
+    """Whether anything but the list refers to a view. A view of a view counts, as its base."""
+    return bool(views) and max(map(sys.getrefcount, views)) > _UNHELD
+
+
+_UNHELD = max(map(sys.getrefcount, [np.empty(0)]))
+
+
+def _describe(error: BaseException) -> str:
+    """The exception's type and message, then the kernel's own frames."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
+    summary = "".join(traceback.format_exception_only(error))
+    return (summary + "".join(traceback.format_list(frames))).rstrip()
+
+
+@functools.cache
+def _threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(_threads(), "jdispatch")
+
+
+def _in_parallel(run: Callable[[int], None], count: int) -> None:
+    """Runs each block once. The caller takes blocks too, so a busy pool can't hang it."""
+    blocks = iter(range(count))
+
+    def drain() -> None:
+        for block in blocks:
+            run(block)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # The pool takes no work once Python is exiting.
+        for _ in range(min(count, _threads()) - 1):
+            helpers.append(_pool().submit(drain))
+    try:
+        drain()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        errors = [helper.exception() for helper in started]
+    for error in filter(None, errors):
+        raise error
+
+
+class _Thread(threading.local):
+    is_known = False
+
+
+_thread = _Thread()
+
+
+@xla_abi.Handler
+def handler(frame: int) -> int | None:
+    try:
+        if _WORDS[(frame >> 3) + _EXTENSION] and xla_abi.is_metadata_query(frame):
+            xla_abi.answer_metadata_query(frame)
+            return None
+        if not _thread.is_known:
+            # Or Python would build and destroy a thread state around each call on XLA's threads.
+            ctypes.pythonapi.PyGILState_Ensure()
+            _thread.is_known = True
+        attribute = _WORDS[(_WORDS[(frame >> 3) + _ATTRS] >> 3) + _ITEM]
+        plan = plans.get(_WORDS[(_WORDS[(attribute >> 3) + _VALUE] >> 3) + _ITEM])
+        problem = plan(frame) if plan else "the program's NumPy kernel is not in this process"
+    except BaseException as error:  # Such as Ctrl-C between two of the lines above.
+        problem = host.failure("a NumPy kernel", _describe(error))
+    return xla_abi.create_error(frame, problem) if problem else None

@@ -1,0 +1,148 @@
+"""Kernels in plain Python, which get NumPy views of XLA's buffers."""
+
+import dataclasses
+import functools
+import inspect
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdispatch.errors import RegistrationError
+from jdispatch.foreign import host, numpy_handler, xla_abi
+from jdispatch.foreign.host import HostCall, Slot
+from jdispatch.foreign.numpy_handler import Plan
+from jdispatch.registry.fingerprint import fingerprint
+from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
+from jdispatch.schema import Schema, check_signature, split_arguments
+
+_VALUES = (Slot, bool, int, float, complex, str, np.dtype, np.generic)
+_planning = threading.Lock()
+# A program compiled ahead of time may outlive its kernel, so plans without handles are kept.
+_lasting: dict[tuple[str, int], tuple[int, Plan]] = {}
+
+
+def numpy_kernel(
+    fn: Callable[..., Any] | None = None, *, zeroed: bool = True, per_block: bool = False
+) -> Any:
+    """Makes a CPU kernel of a function over NumPy arrays. Works bare and with options.
+
+    The function takes the schema's arguments, with read-only views for arrays that are valid only
+    during the call. It returns its results, or fills them in if it has a further parameter `out`.
+
+    Args:
+        zeroed: Whether `out` arrives zeroed. Turn it off if every element is written.
+        per_block: Flatten the batch axes into one, and call the function on blocks of it from
+            several threads. It pays where NumPy releases the GIL.
+    """
+
+    def decorate(fn: Callable[..., Any]) -> NumpyKernel:
+        if not callable(fn):
+            raise RegistrationError(f"`numpy_kernel` takes a function, not {fn!r}")
+        return NumpyKernel(fn, zeroed, per_block)
+
+    return decorate if fn is None else decorate(fn)
+
+
+class NumpyKernel(ForeignKernel):
+    kind = "numpy"
+
+    def __init__(self, function: Callable[..., Any], zeroed: bool, per_block: bool) -> None:
+        self.function, self.zeroed, self.per_block = function, zeroed, per_block
+
+    def check(self, schema: Schema) -> None:
+        extra = ("out",) if self._fills_out(schema) else ()
+        check_signature(schema, self.function, "kernel", extra_keywords=extra)
+
+    def fingerprint(self) -> str:
+        return fingerprint((self.function, self.zeroed, self.per_block))
+
+    @functools.cached_property
+    def _target(self) -> str:
+        # Worked out once: the function itself is called, so a later change can't make it stale.
+        name = f"jdispatch_numpy_{self.fingerprint()[:32]}"
+        xla_abi.register_target(name, "cpu", execute=numpy_handler.handler)
+        return name
+
+    def refusal(self, call: KernelCall) -> str | None:
+        if self.per_block and call.summed:
+            return "it works block by block, and a result is a sum over the batch"
+        return HostCall(call).row_refusal() if self.per_block else None
+
+    def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        frame = HostCall(call)
+        args, kwargs = split_arguments(call.schema, frame.arguments)
+        plan = Plan(
+            label=host.label(call, "NumPy"),
+            function=self.function,
+            args=args,
+            kwargs=kwargs,
+            inputs=_with_numbers(frame.inputs),
+            outputs=frame.outputs,
+            results=frame.results,
+            written=frozenset(call.aliases.values()),
+            fills_out=self._fills_out(call.schema),
+            zeroed=self.zeroed,
+            per_block=self.per_block,
+        )
+        has_handles = not all(isinstance(x, _VALUES) for x in jax.tree.leaves(frame.arguments))
+        key = self._enter(plan, has_handles)
+        return frame.emit(
+            self._target,
+            operands,
+            {"plan": np.int64(key)},
+            zeroed=self.zeroed or not plan.fills_out,
+            keep_alive=plan if has_handles else None,
+        )
+
+    def _enter(self, plan: Plan, has_handles: bool) -> int:
+        """The key by which the handler finds the plan."""
+        if has_handles:
+            # No program from another process or an earlier time can hold this key.
+            key = secrets.randbits(63)
+            numpy_handler.plans[key] = plan
+            return key
+        content = fingerprint((self._target, plan.content))
+        with _planning:
+            if (content, id(self.function)) not in _lasting:
+                key = int(content[:15], 16)
+                # Equal code may close over different objects; the first to come gets the same key
+                # in every process.
+                while key in numpy_handler.plans:
+                    key += 1
+                numpy_handler.plans[key] = plan
+                _lasting[content, id(self.function)] = key, plan
+            return _lasting[content, id(self.function)][0]
+
+    def _fills_out(self, schema: Schema) -> bool:
+        try:
+            parameters = inspect.signature(self.function).parameters
+        except ValueError:  # Some built-in functions have no signature.
+            return False
+        return "out" in parameters and all(a.name != "out" for a in schema.arguments)
+
+
+def _with_numbers(inputs: list[Slot]) -> list[Slot]:
+    """Marks the weakly typed tensors that would widen a result as scalars.
+
+    Only a Python number is weak to NumPy. Where that makes no difference, a tensor stays an array.
+    """
+    strong = {s.dtype for s in inputs if not s.is_weak and jnp.issubdtype(s.dtype, jnp.number)}
+
+    def widens(slot: Slot) -> bool:
+        is_inexact = jnp.issubdtype(slot.dtype, jnp.inexact)
+        return any(
+            dtype != slot.dtype and (jnp.issubdtype(dtype, jnp.inexact) or not is_inexact)
+            for dtype in strong
+        )
+
+    return [
+        dataclasses.replace(slot, is_scalar=True)
+        if slot.is_weak and not slot.shape and widens(slot)
+        else slot
+        for slot in inputs
+    ]

@@ -1,0 +1,72 @@
+"""The primitive that every foreign kernel binds: one call of a named XLA FFI target."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jdispatch import compat
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CustomCall:
+    """Everything about a call but its operands."""
+
+    target: str
+    results: Sequence[jax.ShapeDtypeStruct]
+    attributes: Mapping[str, Any]
+    aliases: Mapping[int, int]
+    """Operand index to the index of the result that reuses its buffer."""
+    ordered: bool = False
+    """Whether the call is never dropped, merged or reordered. The handler then gets a token as its
+    last operand and its last result."""
+    keep_alive: Callable[..., Any] | None = None
+    """Lives as long as the executable and its runs. Such a program is neither exported nor written
+    to the persistent cache."""
+
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        return custom_call_p.bind(*operands, call=self)
+
+    def __repr__(self) -> str:
+        return self.target
+
+
+custom_call_p = Primitive("jdispatch_custom_call")
+custom_call_p.multiple_results = True
+
+
+@custom_call_p.def_effectful_abstract_eval
+def _abstract_eval(*operands: Any, call: CustomCall) -> tuple[list[Any], set[Any]]:
+    results = [compat.result_aval(r.shape, r.dtype, operands) for r in call.results]
+    return results, {compat.ordered_io_effect} if call.ordered else set()
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: CustomCall) -> Sequence[Any]:
+    if call.keep_alive is not None:
+        # Unlike a plain keepalive, a host callback outlives a run whose executable was dropped.
+        ctx.module_context.add_host_callback(call.keep_alive)
+    build = functools.partial(
+        jax.ffi.build_ffi_lowering_function,
+        call.target,
+        operand_output_aliases=dict(call.aliases),
+        has_side_effect=call.ordered,
+    )
+    if not call.ordered:
+        return build()(ctx, *operands, **call.attributes).results
+    token = compat.abstract_token
+    with_token = ctx.replace(avals_in=[*ctx.avals_in, token], avals_out=[*ctx.avals_out, token])
+    token_in = ctx.tokens_in.get(compat.ordered_io_effect)
+    operation = build()(with_token, *operands, token_in, **call.attributes)
+    compat.run_once(with_token, operation)
+    *results, token_out = operation.results
+    ctx.set_tokens_out(
+        ctx.tokens_in.update_tokens(mlir.TokenSet({compat.ordered_io_effect: token_out}))
+    )
+    return results
+
+
+mlir.register_lowering(custom_call_p, _lower)
