@@ -160,7 +160,7 @@ def _is_key(dtype: Any) -> bool:
 
 def _is_packed(dtype: Any) -> bool:
     """Whether XLA puts several elements in a byte, where NumPy gives each its own."""
-    return dtype != jax.dtypes.float0 and dtype != bool and jax.dtypes.itemsize_bits(dtype) < 8
+    return dtype not in (jax.dtypes.float0, np.bool_) and jax.dtypes.itemsize_bits(dtype) < 8
 
 
 def _nibble(dtype: Any) -> np.dtype:

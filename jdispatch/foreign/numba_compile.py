@@ -126,8 +126,8 @@ def _source(function: Any, inherited: Mapping[str, Any]) -> tuple[Any, dict[str,
 def _refreshed(function: Any, options: Mapping[str, Any]) -> Any:
     """A copy of `function` whose helpers are compiled from what they are now.
 
-    Numba freezes a function's globals when it first compiles it, so a dispatcher that the user holds
-    may run helpers that have since been redefined.
+    Numba freezes a function's globals when it first compiles it, so a dispatcher that the user
+    holds may run helpers that have since been redefined.
     """
     code = function.__code__
     chains = dotted_names(code)

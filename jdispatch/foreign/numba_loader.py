@@ -25,6 +25,10 @@ from jdispatch.foreign.numba_layout import LABEL_ATTRIBUTE
 _RUNTIME = {"numba.core.runtime._nrt_python": "NRT_", "numba._helperlib": "numba_"}
 # Code that needs none of an environment's constants still checks that it has one.
 _EMPTY_ENVIRONMENT = ctypes.create_string_buffer(64)
+_CODE_GENERATORS = (
+    "llvm_structs", "numba_compile", "numba_handler", "numba_layout", "numba_loader", "numba_pool",
+    "xla_abi",
+)  # fmt: skip
 _loaded: list[Any] = []
 
 
@@ -51,7 +55,7 @@ class MachineCode:
 @functools.cache
 def toolchain() -> str:
     """All that machine code depends on besides the kernel: the CPU, versions and our own code."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = [Path(__file__).with_name(f"{name}.py") for name in _CODE_GENERATORS]
     return repr((
         llvm.get_process_triple(), *_host(), sys.implementation.cache_tag, llvmlite.__version__,
         importlib.metadata.version("numba"), xla_abi.api_version(),
