@@ -1,0 +1,66 @@
+"""What the `array` operators share: axes, and the terms on which their CPU kernels run."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jdispatch as jd
+
+from .._tuning import task_count
+
+FLOATS = ("float32", "float64")
+NUMBERS = (*FLOATS, "int32", "int64", "uint32", "uint64")
+_LONGEST_ROW = 2**31 - 1
+
+
+def resolve_axis(operator: str, x: jax.Array, axis: int | None) -> tuple[jax.Array, int]:
+    """The array and the axis as a count from the front. As in NumPy, `None` flattens."""
+    if axis is None:
+        return jnp.ravel(x), 0
+    if not -x.ndim <= axis < x.ndim:
+        raise jd.ShapeError(f"array::{operator}: `axis` is {axis}, but the array has {x.ndim} axes")
+    return x, axis % x.ndim
+
+
+def has_rows(x: Any, *_: Any, **__: Any) -> bool:
+    """A `when`: the kernels take at least one element, and positions that fit in 32 bits."""
+    return bool(x.size and x.shape[-1] <= _LONGEST_ROW)
+
+
+def is_narrow(x: Any, *_: Any, **__: Any) -> bool:
+    """A `when` for the dtypes that the kernels lack but that `widened` holds exactly."""
+    return x.dtype.itemsize < 4 and x.size >= 64 and has_rows(x)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
+
+
+def row_tasks(steps: int) -> Callable[..., int]:
+    """A `tasks` that shares out rows on which each element takes about `steps` simple steps."""
+
+    def tasks(x: Any, *_: Any, **__: Any) -> int:
+        return task_count(steps * x.size, math.prod(x.shape[:-1]))
+
+    return tasks
+
+
+def cpu_kernel(name: str, tasks: Callable[..., int], **options: Any) -> Any:
+    """The Numba kernel `"module:function"` of this package, which keeps within its arrays."""
+    options = {"dtypes": NUMBERS, "zeroed": False} | options
+    return jd.numba_kernel(f"{__package__}.{name}", tasks=tasks, boundscheck=False, **options)
+
+
+def take(x: jax.Array, positions: jax.Array) -> jax.Array:
+    """Elements of each row, at positions that are known to be in it."""
+    return jnp.take_along_axis(
+        x, positions, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
+def comparisons(count: Any, among: Any) -> Any:
+    """The cost of placing `count` elements among `among` others by bisection."""
+    return count * max(1, math.ceil(math.log2(among + 1)))

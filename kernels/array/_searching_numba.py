@@ -1,0 +1,117 @@
+"""CPU kernels that look values up and count them."""
+
+import numpy as np
+
+import jdispatch as jd
+
+from .._simd import first_lanes, lanes, load, load_masked, splat, store
+from .._tuning import share
+from ._lanes import add_atomically, count_lanes, key_dtype, lane, last_key, sort_keys
+from ._sorting_numba import pad, padded, read_keys, scratch
+
+Array = np.ndarray
+# Searches that advance together, so that their cache misses overlap.
+_BATCH = 128
+
+
+def searchsorted(
+    task: int, n_tasks: int, sorted: Array, values: Array, right: bool, out: Array
+) -> None:
+    n, width = sorted.size, lanes(sorted)
+    first, stop = share(task, n_tasks, values.size)
+    queries, nodes = scratch(_BATCH, key_dtype(sorted)), np.empty(_BATCH, np.int64)
+    # Building the tree reads every key, which few queries don't repay.
+    use_tree = 64 * (stop - first) >= n
+    tree = scratch(n + n // 2 + 64 * width if use_tree else 0, key_dtype(sorted))
+    levels = np.empty(64, np.int64)
+    height = _build_tree(sorted, tree, levels) if use_tree else 0
+    for start in range(first, stop, _BATCH):
+        count = min(_BATCH, stop - start)
+        read_keys(values, start, count, queries)
+        for i in range(count):
+            # Going right of a key is going left of the next; the last key is seen to below.
+            nodes[i] = 0
+            out.flat[start + i] = n if right and queries[i] == last_key(sorted) else 0
+            queries[i] += right and queries[i] != last_key(sorted)
+        if use_tree:
+            for level in range(height - 1, -1, -1):
+                offset = levels[level]
+                for i in range(count):
+                    node = nodes[i] * width
+                    below = load(tree, offset + node) < splat(tree, queries[i])
+                    nodes[i] = node + count_lanes(below)
+        else:
+            _bisect(sorted, queries, count, nodes)
+        for i in range(count):
+            out.flat[start + i] = max(out.flat[start + i], nodes[i])
+
+
+@jd.numba_helper
+def _build_tree(sorted: Array, tree: Array, levels: Array) -> int:
+    """Lays out a tree whose nodes are vectors, and returns its height.
+
+    Level 0 holds every key, and each further one the greatest key of every full node below it.
+    The last node of each level ends in padding, which no query exceeds: even unsorted keys can't
+    lead a search out of the level.
+    """
+    width, count = lanes(sorted), sorted.size
+    read_keys(sorted, 0, count, tree)
+    height = offset = 0
+    while True:
+        store(tree, offset + count, splat(tree, last_key(tree)))
+        levels[height] = offset
+        height += 1
+        count //= width
+        if not count:
+            return height
+        above = offset + (count + 2) * width
+        for i in range(count):
+            tree[above + i] = tree[offset + (i + 1) * width - 1]
+        offset = above
+
+
+@jd.numba_helper
+def _bisect(sorted: Array, queries: Array, count: int, starts: Array) -> None:
+    span, one = sorted.size + 1, first_lanes(sorted, 1)
+    while span > 1:
+        half = span // 2
+        for i in range(count):
+            key = lane(sort_keys(load_masked(sorted, starts[i] + half - 1, one)), 0)
+            starts[i] += half * (key < queries[i])
+        span -= half
+
+
+def count_bins(task: int, n_tasks: int, x: Array, length: int, weights: None, out: Array) -> None:
+    """Tasks share the elements evenly, so a row may be counted by several."""
+    n = x.shape[-1]
+    first, stop = share(task, n_tasks, x.size)
+    elements, totals = x.ravel(), out.ravel()
+    while first < stop:
+        row = first // n
+        part = elements[first : min(stop, (row + 1) * n)]
+        if part.size == n:
+            _tally(part, totals[row * length : (row + 1) * length])
+        else:
+            counts = np.zeros(length, out.dtype)
+            _tally(part, counts)
+            for i in range(length):
+                add_atomically(out, row * length + i, counts[i])
+        first += part.size
+
+
+@jd.numba_helper
+def _tally(x: Array, counts: Array) -> None:
+    for i in range(x.size):
+        bin = np.uint64(max(x[i], x.dtype.type(0)))
+        if bin < np.uint64(counts.size):
+            counts[bin] += 1
+
+
+def weigh_bins(task: int, n_tasks: int, x: Array, length: int, weights: Array, out: Array) -> None:
+    n = x.shape[-1]
+    first, stop = share(task, n_tasks, x.size // n)
+    for row in range(first, stop):
+        for i in range(row * n, (row + 1) * n):
+            bin = np.uint64(max(x.flat[i], x.dtype.type(0)))
+            if bin < np.uint64(length):
+                out.flat[row * length + np.int64(bin)] += weights.flat[i]

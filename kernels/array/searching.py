@@ -1,0 +1,112 @@
+"""`searchsorted` and `bincount`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jdispatch as jd
+
+from .._tuning import GRAIN, task_count
+from ._rows import NUMBERS, comparisons, cpu_kernel, has_rows, is_narrow, row_tasks, widened
+
+Array = jax.Array
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+
+@jd.op(
+    'array::searchsorted(Tensor sorted, Tensor values, str side="left") -> Tensor', composite=True
+)
+def searchsorted(sorted: Array, values: Array, side: str) -> Array:
+    """Where each of `values` would go in the vector `sorted`, as `jnp.searchsorted`."""
+    if side not in ("left", "right"):
+        raise jd.ArgumentError(f'array::searchsorted: `side` is {side!r}, not "left" or "right"')
+    dtype = jnp.result_type(sorted, values)
+    return count_before(jnp.asarray(sorted, dtype), jnp.asarray(values, dtype), side == "right")
+
+
+@jd.op(
+    "array::count_before(Tensor<n> sorted, Tensor<*b> values, bool right=False) -> Int<*b>",
+    traits=[jd.traits.Batched],
+)
+def count_before(sorted: Array, values: Array, right: bool) -> Array:
+    """How many of `sorted` are less than each value; with `right`, less or equal."""
+    return jnp.searchsorted(sorted, values, "right" if right else "left")
+
+
+def _search_tasks(sorted: Any, values: Any, right: bool) -> int:
+    # Every task builds a tree of its own, so a long table makes for fewer of them.
+    return task_count(8 * values.size, values.size, max(GRAIN, 2 * sorted.size))
+
+
+@count_before.register_kernel("cpu", name="widened", when=lambda x, values, _: is_narrow(values))
+def _(sorted: Array, values: Array, right: bool) -> Array:
+    return count_before(widened(sorted), widened(values), right)
+
+
+count_before.register_kernel(
+    "cpu",
+    name="vector_tree",
+    when=lambda x, values, _: has_rows(x) and values.size > 0 and x.dtype == values.dtype,
+)(cpu_kernel("_searching_numba:searchsorted", _search_tasks))
+
+count_before.register_interface(
+    jd.interfaces.Cost, lambda sorted, values, _: comparisons(values.size, sorted.size)
+)
+
+
+@count_before.register_sampler
+def _(rng: np.random.Generator, sorted: Any, values: Any, right: bool) -> tuple[Any, ...]:
+    table, queries = (rng.uniform(0, 100, x.shape).astype(x.dtype) for x in (sorted, values))
+    return np.sort(table), queries, right
+
+
+@jd.op(
+    "array::bincount(Tensor<*b n> x, int length, Tensor<*b n>? weights=None) -> Tensor<*b length>",
+    traits=[jd.traits.Batched],
+)
+def bincount(x: Array, length: int, weights: Array | None) -> Array:
+    """How often each of `range(length)` occurs in each row, or the sum of its `weights`.
+
+    As in `jnp.bincount`, a negative element counts as 0 and one past the end is dropped.
+    """
+    if x.dtype.kind not in "biu":
+        raise jd.ArgumentError(f"array::bincount: `x` is {x.dtype}, but it must hold integers")
+
+    def count(x: Array, weights: Array | None) -> Array:
+        return (
+            jnp.bincount(x, weights, length=length) if x.ndim == 1 else jax.vmap(count)(x, weights)
+        )
+
+    return count(x, weights)
+
+
+def _count_tasks(x: Any, length: int, weights: None) -> int:
+    # Tasks that share a row add their bins atomically, which must stay a small part of the work.
+    return task_count(x.size, max(math.prod(x.shape[:-1]), x.size // (256 * length)))
+
+
+def _is_counted(x: Any, length: int, weights: Any) -> bool:
+    return weights is None and length > 0 and has_rows(x)
+
+
+def _is_weighed(x: Any, length: int, weights: Any) -> bool:
+    return weights is not None and weights.dtype in NUMBERS and length > 0 and has_rows(x)
+
+
+bincount.register_kernel("cpu", name="counted", when=_is_counted)(
+    cpu_kernel("_searching_numba:count_bins", _count_tasks, dtypes=_INTEGERS, zeroed=True)
+)
+bincount.register_kernel("cpu", name="weighed", when=_is_weighed)(
+    cpu_kernel("_searching_numba:weigh_bins", row_tasks(1), dtypes=_INTEGERS, zeroed=True)
+)
+bincount.register_interface(jd.interfaces.Cost, lambda x, *_: x.size)
+
+
+@bincount.register_sampler
+def _(rng: np.random.Generator, x: Any, length: int, weights: Any) -> tuple[Any, ...]:
+    if weights is not None:
+        weights = rng.uniform(0, 4, x.shape).astype(weights.dtype)
+    return rng.integers(0, max(length, 1), x.shape).astype(x.dtype), length, weights
