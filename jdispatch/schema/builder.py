@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 32
 TOO_DEEP = f"this is nested more than {MAX_DEPTH} levels deep"
-_MAX_LIST_SIZE = 1024
 
 _TYPES: dict[str, Type] = {
     **{name: TensorType(name) for name in sorted(TENSOR_NAMES)},
@@ -172,7 +171,8 @@ def _with_default(name: str, type_: Type, node: Token | _Items) -> Argument:
             place,
         )
     try:
-        return Argument(name, type_, default=_frozen(converter(type_)(value)))
+        convert = converter(type_, resolve_class=lambda name: None)  # No literal is an instance.
+        return Argument(name, type_, default=_frozen(convert(value)))
     except Mismatch:
         if value is None:  # PyTorch takes `Tensor bias=None`, and means this.
             return Argument(name, _shallow(OptionalType(type_), place), default=None)
@@ -250,10 +250,7 @@ class Builder:
 
     def list_of(self, children: list[Any]) -> Type:
         node, bracket, *sizes = children
-        size = self.size(sizes) if sizes else None
-        if size is not None and not 0 < size <= _MAX_LIST_SIZE:
-            raise Fault(f"a list's size is from 1 to {_MAX_LIST_SIZE}; or leave it out", sizes[0])
-        return _shallow(ListType(_type(node), size), bracket)
+        return _shallow(ListType(_type(node), self.size(sizes) if sizes else None), bracket)
 
     def optional(self, children: list[Any]) -> Type:
         node, mark = children

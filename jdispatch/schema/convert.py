@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jdispatch.schema.distance import distance
-from jdispatch.schema.dtypes import kind_of
+from jdispatch.schema.dtypes import DTYPES, JAX_ARRAYS, NUMBERS, kind_of
 from jdispatch.schema.types import (
     ClassType,
     DictType,
@@ -25,7 +25,7 @@ from jdispatch.schema.types import (
 Converter = Callable[[Any], Any]
 ClassResolver = Callable[[str], type | None]
 
-_NUMBERS = (bool, int, float, complex)
+_KNOWN_DTYPES = frozenset(DTYPES.values())
 _STATIC_HINT = (
     "it is static, so its value must be known while tracing. Declare it `Scalar` (or `Tensor`) "
     "to trace it, or pass a Python value, for example through `jax.jit`'s `static_argnames`"
@@ -37,6 +37,10 @@ class Mismatch(Exception):
 
     def __init__(self, value: Any, hint: str = "") -> None:
         self.value, self.hint, self.path = value, hint, ""
+
+    def under(self, key: Any) -> "Mismatch":
+        self.path = f"[{key!r}]{self.path}"
+        return self
 
 
 class StaticDict(OrderedDict):
@@ -50,7 +54,7 @@ class StaticDict(OrderedDict):
 
 
 # Classes whose every instance is a tensor, noted as they are met: `isinstance` on JAX's is slow.
-_tensor_classes: set[type] = set(_NUMBERS)
+_tensor_classes: set[type] = set(NUMBERS)
 
 
 def _tensor(value: Any) -> Any:
@@ -60,8 +64,7 @@ def _tensor(value: Any) -> Any:
         if kind_of(value.dtype) == "?" and value.dtype != jax.dtypes.float0:
             raise Mismatch(value, "JAX has no arrays of this dtype")
         return value
-    arrays = (jax.core.Tracer, jax.Array, jax.Ref, jax.ShapeDtypeStruct, *_NUMBERS)
-    if isinstance(value, arrays) or jax.export.is_symbolic_dim(value):
+    if isinstance(value, JAX_ARRAYS + NUMBERS) or jax.export.is_symbolic_dim(value):
         _tensor_classes.add(type(value))
         return value
     if getattr(type(value), "__jax_array__", None):  # a Flax parameter, for one
@@ -71,7 +74,7 @@ def _tensor(value: Any) -> Any:
 
 
 def _scalar(value: Any) -> Any:
-    if type(value) in _NUMBERS:
+    if type(value) in NUMBERS:
         return value
     try:
         value = _tensor(value)
@@ -131,7 +134,7 @@ def _dtype(value: Any) -> Any:
         except (TypeError, ValueError, SyntaxError, DeprecationWarning):
             pass
         else:
-            if kind_of(dtype) != "?":
+            if dtype in _KNOWN_DTYPES:
                 return dtype
     raise Mismatch(value, "pass a dtype such as `jnp.float32`")
 
@@ -164,8 +167,7 @@ def _convert_items(items: Iterable[tuple[Any, Converter, Any]]) -> list[Any]:
         try:
             converted.append(convert(value))
         except Mismatch as mismatch:
-            mismatch.path = f"[{key!r}]{mismatch.path}"
-            raise
+            raise mismatch.under(key) from None
     return converted
 
 
@@ -178,7 +180,6 @@ def _sequence(value: Any, static: bool) -> Sequence[Any]:
 
 def _list(type_: ListType, element: Converter) -> Converter:
     static = type_.role is Role.ATTRIBUTE
-    build = tuple if static else list
     spread = type_.size if type_.spreads else None
 
     def convert(value: Any) -> Any:
@@ -186,10 +187,13 @@ def _list(type_: ListType, element: Converter) -> Converter:
             if spread and not isinstance(value, Sequence) and not getattr(value, "ndim", 0):
                 return (element(value),) * spread
             value = _sequence(value, static)
+        items: list[Any] = []
         try:
-            return build(map(element, value))
-        except Mismatch:  # Once more, slowly, to say which.
-            return _convert_items((i, element, item) for i, item in enumerate(value))
+            for item in value:
+                items.append(element(item))
+        except Mismatch as mismatch:
+            raise mismatch.under(len(items)) from None
+        return tuple(items) if static else items
 
     return convert
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jdispatch.schema.dims import Run
-from jdispatch.schema.dtypes import admit, kind_of
+from jdispatch.schema.dtypes import admit, dtype_of, kind_of
 from jdispatch.schema.types import (
     OPAQUE_TYPES,
     DictType,
@@ -34,27 +34,16 @@ _MISFIT = 1000  # the dtype or the rank would be refused
 
 _STEPS = {"int": 0, "float": 1, "complex": 2}
 _KIND_STEPS = {"i": 0, "u": 0, "f": 1, "c": 2}
-_PYTHON_TYPES = (bool, int, float, complex)
 
 
 def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic)
 
 
-def _dtype(value: Any) -> tuple[Any, bool]:
-    """Like `dtype_of`, but it never looks at a number's value, and takes any object."""
-    if isinstance(value, jax.core.Tracer | jax.Array | jax.Ref | jax.ShapeDtypeStruct):
-        return value.dtype, getattr(value, "weak_type", False)
-    if isinstance(value, np.ndarray | np.generic):
-        return jax.dtypes.canonicalize_dtype(value.dtype), False
-    python_type = next((t for t in _PYTHON_TYPES if isinstance(value, t)), int)
-    return jax.dtypes.canonicalize_dtype(python_type), True
-
-
 def _tensor_distance(type_: TensorType, value: Any, written: bool) -> int:
     cost = 0 if _is_array(value) else _NUMBER_AS_TENSOR
     cost += _REF_MISPLACED * (isinstance(value, jax.Ref) != written)
-    dtype, weak = _dtype(value)
+    dtype, weak = dtype_of(value)
     admitted = admit(type_.dtypes, dtype, weak)
     cost += _MISFIT if admitted is None else int(admitted != dtype)
     if type_.dims is not None:
@@ -73,7 +62,7 @@ def _named_distance(type_: NamedType, value: Any) -> int:
         return int(type_.kind != "str")
     if type_.kind not in (*_STEPS, "bool"):
         return 0
-    steps = _STEPS.get(type_.kind, 0) - _KIND_STEPS.get(kind_of(_dtype(value)[0]), 0)
+    steps = _STEPS.get(type_.kind, 0) - _KIND_STEPS.get(kind_of(dtype_of(value)[0]), 0)
     return (_WIDENED + steps - 1 if steps > 0 else 0) + _ARRAY_AS_STATIC * _is_array(value)
 
 

@@ -34,6 +34,10 @@ DTYPES: dict[str, np.dtype] = {
 }
 TENSOR_NAMES = frozenset({"Tensor", *FAMILIES, *DTYPES})
 
+NUMBERS = (bool, int, float, complex)
+JAX_ARRAYS = (jax.ShapeDtypeStruct, jax.core.Tracer, jax.Array, jax.Ref, jax.core.ShapedArray)
+_ARRAYS = (*JAX_ARRAYS, np.ndarray, np.generic)
+
 _KINDS = {
     "b": jnp.bool_,
     "i": jnp.signedinteger,
@@ -61,11 +65,11 @@ def canonical(dtype: Any) -> Any:
 
 
 def dtype_of(value: Any) -> tuple[Any, bool]:
-    """The dtype that JAX gives an array or a number, and whether it is weakly typed."""
-    if not hasattr(value, "shape") or not hasattr(value, "dtype"):
-        aval = jax.typeof(value)
-        return aval.dtype, aval.weak_type
-    return canonical(value.dtype), getattr(value, "weak_type", False)
+    """The dtype that JAX gives an array, a number or a symbolic size, and whether it is weak."""
+    if isinstance(value, _ARRAYS):
+        return canonical(value.dtype), getattr(value, "weak_type", False)
+    python_type = next((cls for cls in NUMBERS if isinstance(value, cls)), int)
+    return canonical(python_type), python_type is not bool
 
 
 def default_dtype(family: str) -> Any:

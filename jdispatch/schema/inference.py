@@ -1,8 +1,10 @@
 """Infers a schema from a function's annotations and defaults."""
 
 import collections.abc
+import contextlib
 import inspect
 import numbers
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -21,13 +23,15 @@ from jdispatch.schema.parser import parse_schema
 
 _PLAIN = {
     **{cls: cls.__name__ for cls in (int, float, complex, bool, str, types.NoneType)},
-    **dict.fromkeys((jax.Array, np.ndarray, jax.typing.ArrayLike), "Tensor"),
-    **dict.fromkeys((np.dtype, jax.typing.DTypeLike), "ScalarType"),
-    **dict.fromkeys((numbers.Number, numbers.Real), "Scalar"),
+    **dict.fromkeys((jax.Array, np.ndarray), "Tensor"),
+    **dict.fromkeys((numbers.Number, numbers.Real, np.number), "Scalar"),
     **dict.fromkeys((Any, object), "Any"),
+    np.bool_: "bool",
+    np.dtype: "ScalarType",
     jax.Ref: "Tensor!",
     jax.Device: "Device",
 }
+_ALIASES = ((jax.typing.ArrayLike, jax.Array), (jax.typing.DTypeLike, np.dtype))
 _SEQUENCES = (list, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
 _NUMBERS = {"bool", "int", "float", "complex", "Scalar"}
@@ -58,10 +62,11 @@ def _jaxtyping(hint: Any) -> str:
 
 
 def _union(members: tuple[Any, ...]) -> str:
-    # NumPy's scalar classes come with `ArrayLike`, and a tensor takes them anyway.
-    hints = [m for m in members if m not in (types.NoneType, np.bool_, np.number)]
-    if all(member in members for member in typing.get_args(jax.typing.DTypeLike)):
-        hints = [np.dtype]
+    hints = [member for member in members if member is not types.NoneType]
+    for alias, meaning in _ALIASES:  # A union has its members flattened, so find these by theirs.
+        parts = typing.get_args(alias)
+        if all(part in hints for part in parts):
+            hints = [meaning, *(hint for hint in hints if hint not in parts)]
     texts = list(dict.fromkeys(map(_type_text, hints or members)))
     tensors = [text for text in texts if _is_tensor(text)]
     if tensors:
@@ -73,9 +78,9 @@ def _union(members: tuple[Any, ...]) -> str:
 
 def _type_text(hint: Any) -> str:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    for key in (hint, origin):
-        if isinstance(key, collections.abc.Hashable) and key in _PLAIN:
-            return _PLAIN[key]
+    for key, text in _PLAIN.items():
+        if key is hint or key is origin:
+            return text
     if origin in (typing.Union, types.UnionType):
         return _union(parts)
     if origin is typing.Literal:
@@ -90,8 +95,8 @@ def _type_text(hint: Any) -> str:
         return hint.__jdispatch_class__
     if hasattr(hint, "dim_str"):
         return _jaxtyping(hint)
-    if type(hint).__name__ == "TypeAliasType":
-        return _type_text(hint.__value__)
+    if type(origin or hint).__name__ == "TypeAliasType":
+        return _type_text((origin or hint).__value__)
     if isinstance(hint, typing.NewType):
         return _type_text(hint.__supertype__)
     is_pytree = _is_named_tuple(hint) or getattr(hint, "__name__", "").startswith("PyTree")
@@ -102,9 +107,14 @@ def _type_text(hint: Any) -> str:
 
 
 def _enclosing_names(fn: Any) -> dict[str, Any]:
-    """The locals of the scopes around `fn`'s definition, as far as they are still running."""
+    """The locals of the scopes around `fn`: those that it keeps, and all of any still running."""
     names: dict[str, Any] = {}
-    code, frame = getattr(fn, "__code__", None), inspect.currentframe()
+    if not inspect.isfunction(fn):
+        return names
+    code, frame = fn.__code__, inspect.currentframe()
+    for name, cell in zip(code.co_freevars, fn.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            names[name] = cell.cell_contents
     while frame is not None:
         if any(constant is code for constant in frame.f_code.co_consts):
             names, code = {**frame.f_locals, **names}, frame.f_code
@@ -122,8 +132,8 @@ class _Reader:
     def error(self, text: str) -> SchemaError:
         return SchemaError(f"{self._name}: can't infer a schema: {text}")
 
-    def resolve(self, hint: Any, label: str) -> Any:
-        """`hint` with any strings in it evaluated."""
+    def resolve(self, hint: Any, label: str, module: str = "") -> Any:
+        """`hint` with its strings evaluated in the function's scope, or in that of `module`."""
         if hint is inspect.Parameter.empty:
             raise self.error(f"{label} has no annotation; add one, or write the schema out")
         if isinstance(hint, type):
@@ -132,6 +142,8 @@ class _Reader:
             self._locals = _enclosing_names(self._fn)
         holder = types.SimpleNamespace(__annotations__={"hint": hint})
         scope = getattr(self._fn, "__globals__", {})
+        if module in sys.modules:
+            scope = scope | vars(sys.modules[module])
         try:
             return typing.get_type_hints(holder, scope, self._locals)["hint"]
         except (NameError, AttributeError, SyntaxError, TypeError, ValueError) as error:
@@ -140,9 +152,9 @@ class _Reader:
                 "exist when the operator is defined, not only under `TYPE_CHECKING`"
             ) from error
 
-    def type_text(self, hint: Any, label: str) -> str:
+    def type_text(self, hint: Any, label: str, module: str = "") -> str:
         try:
-            return _type_text(self.resolve(hint, label))
+            return _type_text(self.resolve(hint, label, module))
         except _Unsupported as error:
             raise self.error(f"{label}: {error}") from None
 
@@ -154,6 +166,8 @@ class _Reader:
             return text
         if default is None:
             return f"{text}=None"
+        if text.startswith("Tensor "):  # Only a tensor with a shape can default to a number.
+            text = f"Tensor<...> {parameter.name}"
         type_ = parse_schema(f"f({text}) -> ()").arguments[0].type
         try:
             return f"{text}={format_literal(converter(type_)(default), type_)}"
@@ -169,7 +183,9 @@ class _Reader:
         if _is_named_tuple(hint):
             hints = inspect.get_annotations(hint)
             fields = {
-                name: self.type_text(hints.get(name, inspect.Parameter.empty), f"result `{name}`")
+                name: self.type_text(
+                    hints.get(name, inspect.Parameter.empty), f"result `{name}`", hint.__module__
+                )
                 for name in hint._fields
             }
             if len(fields) != 1:

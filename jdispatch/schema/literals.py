@@ -101,7 +101,9 @@ def format_literal(value: Any, type_: Type) -> str:
         spread = isinstance(type_, ListType) and type_.spreads and len(items) == type_.size
         return items[0] if spread and len(set(items)) == 1 else f"[{', '.join(items)}]"
     if isinstance(value, np.dtype):
-        return value.name if kind_name(type_) == "ScalarType" else f'"{value.name}"'
+        if kind_name(type_) != "ScalarType":
+            return f'"{value.name}"'
+        return "long" if value.name == "int64" else value.name  # PyTorch reads only `long`.
     if isinstance(value, str):
         is_word = value in _ENUMS.get(kind_name(type_) or "", {}).values()
         return value if is_word else f'"{value.translate(_QUOTED)}"'

@@ -183,3 +183,7 @@ class Schema:
 
     def __repr__(self) -> str:
         return f"<Schema {self}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Without the cached properties: unpickling would validate `signature`.
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -29,11 +29,11 @@ _EXPECTED = {
     "AXIS": "an axis such as `n`, `3`, `_` or `*batch`",
     "$END": "the end of the schema",
     "SET": "an alias set such as `a`",
-    "ARROW": "`->` and the returns (`-> ()` for none)",
     "RSQB": "`]`",
     "COMMA": "`,` or `)`",
     "NAME": "the argument's name",
     "RPAR": "`)`",
+    "ARROW": "`->` and the returns (`-> ()` for none)",
     "LPAR": "`(` and the arguments",
 }
 _SHAPE_HINTS = {
@@ -96,7 +96,7 @@ def _syntax_fault(error: lark.UnexpectedInput, text: str) -> Fault:
     at_end = token is not None and token.type == "$END"
     position = len(text.rstrip()) if at_end else error.pos_in_stream or 0
     # The table merges the lookaheads of like states, so ask what this very state would take.
-    state = error.interactive_parser  # type: ignore[attr-defined]
+    state = error.interactive_parser
     state.parser_state.parse_conf.callbacks = {}
     accepted = state.accepts()
     expected = next((words for name, words in _EXPECTED.items() if name in accepted), "more")

@@ -93,7 +93,8 @@ class _Sizes:
         return f"{name} = {format_shape(value) if name[0] == '*' else value} (from {origin})"
 
     def explain(self, size: Arithmetic) -> str:
-        return " and ".join(map(self.cite, dict.fromkeys(names_in(size)))) or "its numbers"
+        names = [name for name in dict.fromkeys(names_in(size)) if name in self.values]
+        return " and ".join(map(self.cite, names)) or "its numbers"
 
     def compute(self, axis: Axis) -> Any:
         """The size of `axis`, or None if it is not known."""

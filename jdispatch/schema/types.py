@@ -30,6 +30,7 @@ STATIC_TYPES = {
 OPAQUE_TYPES = frozenset(
     {"Any", "AnyClassType", "AnyEnumType", "Capsule", "Generator", "PyObject", "Storage", "Stream"}
 )
+_MAX_SPREAD = 64  # NumPy's greatest rank
 _TORCH_CLASSES = "__torch__.torch.classes."
 
 
@@ -160,7 +161,7 @@ class ListType(_Wrapper):
 
     @property
     def spreads(self) -> bool:
-        return self.size is not None and kind_name(self.element) in ("int", "float")
+        return 0 < (self.size or 0) <= _MAX_SPREAD and kind_name(self.element) in ("int", "float")
 
     def _text(self) -> str:
         return f"{self.element}[{'' if self.size is None else self.size}]"
