@@ -1,0 +1,62 @@
+"""An operator dispatcher for JAX: declare an operator once, give it a kernel for each device."""
+
+from jdispatch.custom_classes import classes
+from jdispatch.definitions import define, op, op_family
+from jdispatch.errors import (
+    ArgumentError,
+    DerivativeError,
+    DispatchError,
+    KernelNotFoundError,
+    NotRegisteredError,
+    OpCheckError,
+    RedefinitionWarning,
+    RegistrationError,
+    SchemaError,
+    ShapeError,
+)
+from jdispatch.foreign import numba_helper, numba_kernel, numpy_kernel
+from jdispatch.library import Library
+from jdispatch.namespaces import call, list_operators, operator_of, ops
+from jdispatch.operators import Operator
+from jdispatch.registry import interfaces, traits
+from jdispatch.schema import Schema, parse_schema
+from jdispatch.scopes import autocast, use_kernel
+
+__version__ = "0.1.0"
+
+__all__ = [  # noqa: RUF022
+    # Defining
+    "op",
+    "op_family",
+    "define",
+    "parse_schema",
+    "Library",
+    "Operator",
+    "Schema",
+    "traits",
+    "interfaces",
+    # Looking up and calling
+    "ops",
+    "classes",
+    "call",
+    "list_operators",
+    "operator_of",
+    # Kernels
+    "numpy_kernel",
+    "numba_kernel",
+    "numba_helper",
+    # Choosing and checking
+    "use_kernel",
+    "autocast",
+    # Errors
+    "DispatchError",
+    "ArgumentError",
+    "DerivativeError",
+    "KernelNotFoundError",
+    "NotRegisteredError",
+    "OpCheckError",
+    "RegistrationError",
+    "SchemaError",
+    "ShapeError",
+    "RedefinitionWarning",
+]

@@ -1,0 +1,1 @@
+"""Operators as JAX primitives: abstract evaluation, lowering, derivatives, batching, sharding."""

@@ -31,6 +31,8 @@ class KernelCall:
     """The broadcast batch axes if the operator is `Batched` or `Elementwise`."""
     core_ranks: tuple[int | None, ...]
     """For each flat operand, how many axes follow its batch axes; `None` if it has no such axes."""
+    summed: tuple[int, ...]
+    """The flat results that have no batch axes and are sums over them."""
     ordered: bool
     """Whether the operator has the `SideEffect` trait."""
     poison: bool

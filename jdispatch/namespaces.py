@@ -1,0 +1,166 @@
+"""Look-up: `jd.ops`, calls by name, and queries of the registry."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jdispatch.display import Sheet, Shown
+from jdispatch.errors import NotRegisteredError
+from jdispatch.operators import OPERATORS, Operator
+from jdispatch.overloads import OVERLOADS, Overloads, as_operator, not_registered
+from jdispatch.primitive.call import OperatorPrimitive
+from jdispatch.registry import contexts, providers
+from jdispatch.registry.entry import Entry
+
+
+def named(full_name: str) -> Operator[..., Any]:
+    """The operator object for "ns::name.overload", whether or not it is defined yet."""
+    name, _, overload = full_name.partition(".")
+    namespace, _, short = name.partition("::")
+    providers.load(namespace)  # Or its registrations would later override the caller's.
+    with contexts.lock:
+        if full_name not in OPERATORS:
+            OPERATORS[full_name] = Operator(Entry(full_name))
+            group = OVERLOADS.setdefault(namespace, {}).setdefault(short, Overloads(name))
+            group._add(overload, OPERATORS[full_name])
+        return OPERATORS[full_name]
+
+
+def _groups(namespace: str) -> dict[str, Overloads]:
+    providers.load(namespace)
+    return {name: g for name, g in list(OVERLOADS.get(namespace, {}).items()) if g._defined}
+
+
+def _namespaces() -> list[str]:
+    used = (
+        n for n, groups in list(OVERLOADS.items()) if any(g._defined for g in [*groups.values()])
+    )
+    return sorted({*used, *providers.installed()})
+
+
+class Namespace(Shown):
+    """The operators of one namespace, as attributes."""
+
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, name: str) -> Overloads:
+        if name.startswith(("_ipython_", "_repr_", "_Namespace__")):
+            raise AttributeError(name)
+        namespace = self.__name
+        providers.load(namespace)
+        group = OVERLOADS.get(namespace, {}).get(name)
+        if group is None or not group._defined:
+            known = (f"{namespace}::{other}" for other in _groups(namespace))
+            raise not_registered("operator", f"{namespace}::{name}", known)
+        return group
+
+    def __dir__(self) -> list[str]:
+        return sorted(_groups(self.__name))
+
+    def __iter__(self) -> Iterator[Operator[..., Any]]:
+        return iter(list_operators(self.__name))
+
+    def __contains__(self, name: str) -> bool:
+        return f"{self.__name}::{name}" in ops
+
+    def _sheet(self) -> Sheet:
+        rows = [
+            (op.schema, ", ".join(op.kernels) if op.primitive else "(composite)") for op in self
+        ]
+        return Sheet(f"namespace {self.__name}", ("operator", "kernels"), rows)
+
+    def __repr__(self) -> str:
+        return f"<namespace {self.__name}>"
+
+    def __jdispatch_fingerprint__(self) -> str:
+        return self.__name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Namespace, (self.__name,)
+
+
+class Namespaces(Shown):
+    """`jd.ops`: each namespace as an attribute. `"ns::name" in jd.ops` asks what exists."""
+
+    def __getattr__(self, name: str) -> Namespace:
+        if name.startswith(("__", "_ipython_", "_repr_")):
+            raise AttributeError(name)
+        if name not in OVERLOADS and name not in providers.installed():
+            providers.rescan()
+        if not _groups(name) and name not in providers.installed():
+            raise not_registered("namespace", name, _namespaces())
+        return vars(self).setdefault(name, Namespace(name))
+
+    def __getitem__(self, name: str) -> Any:
+        """The overloads of "ns::name", or the operator "ns::name.overload"."""
+        qualified, _, overload = name.strip().partition(".")
+        namespace, separator, short = qualified.partition("::")
+        if not separator:
+            raise NotRegisteredError(f'`{name}` has no namespace; write "namespace::{name}"')
+        group = Namespace.__getattr__(getattr(self, namespace), short)
+        if not overload:
+            return group
+        key = "" if overload == "default" else overload
+        if key not in group._defined:
+            known = (operator.name for operator in group._defined.values())
+            raise not_registered("overload", name, known)
+        return group._defined[key]
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            return bool(self[name] if "::" in name else _groups(name))
+        except NotRegisteredError:
+            return False
+
+    def __dir__(self) -> list[str]:
+        return _namespaces()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_namespaces())
+
+    def _sheet(self) -> Sheet:
+        rows = [(name, len(list_operators(name))) for name in _namespaces()]
+        return Sheet("jd.ops", ("namespace", "operators"), rows)
+
+    def __repr__(self) -> str:
+        return f"<namespaces {', '.join(_namespaces())}>"
+
+    def __jdispatch_fingerprint__(self) -> str:
+        return "ops"
+
+    def __reduce__(self) -> str:
+        return "ops"
+
+
+ops = Namespaces()
+
+
+def resolve(op: Any) -> Operator[..., Any]:
+    """The overload that an operator, a set of overloads or a name stands for."""
+    return as_operator(ops[op] if isinstance(op, str) else op)
+
+
+def call(name: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    """Calls "ns::name.overload". Without an overload name, the arguments pick one."""
+    __tracebackhide__ = True
+    return ops[name](*args, **(kwargs or {}))
+
+
+def list_operators(
+    namespace: str | None = None, *, trait: Any = None, interface: type | None = None
+) -> list[Operator[..., Any]]:
+    """The defined operators, sorted by name: all of them, or those that match what is given."""
+    found = [
+        operator
+        for name in (_namespaces() if namespace is None else [namespace])
+        for group in _groups(name).values()
+        for operator in group._defined.values()
+        if trait is None or operator.info.has_trait(trait)
+        if interface is None or operator.info.has_interface(interface)
+    ]
+    return sorted(found, key=lambda operator: operator.name)
+
+
+def operator_of(primitive: Any) -> Operator[..., Any] | None:
+    """The operator behind the primitive of a jaxpr's equation, or `None` for one of JAX's own."""
+    return OPERATORS[primitive.name] if isinstance(primitive, OperatorPrimitive) else None

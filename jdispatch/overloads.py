@@ -1,0 +1,183 @@
+"""The overloads that share a name, and the choice among them."""
+
+import difflib
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdispatch.display import Sheet, Shown
+from jdispatch.errors import ArgumentError, NotRegisteredError
+from jdispatch.operators import Operator
+from jdispatch.schema import describe
+
+_MAX_CHOICES = 4096
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
+
+def not_registered(noun: str, name: str, known: Iterable[str]) -> NotRegisteredError:
+    """The error for an unknown name, with the nearest of the known ones."""
+    near = " or ".join(f"`{match}`" for match in difflib.get_close_matches(name, list(known)))
+    return NotRegisteredError(f"there is no {noun} `{name}`" + (near and f"; did you mean {near}?"))
+
+
+class Overloads(Shown):
+    """All overloads of one name. A call picks the one that fits its arguments best.
+
+    An attribute is an overload (`default` for the unnamed one), or else that of the unnamed or
+    only overload, so `jd.ops.ns.name.register_kernel` works.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._members: dict[str, Operator[..., Any]] = {}
+        self._choices: dict[tuple[Any, ...], Operator[..., Any]] = {}
+        self._only: Operator[..., Any] | None = None
+        self._defined: dict[str, Operator[..., Any]] = {}
+        self.__name__ = name.partition("::")[2]
+
+    def _add(self, overload: str, operator: Operator[..., Any]) -> None:
+        self._members[overload] = operator
+        operator._entry.watchers.append(self._refresh)
+
+    def _refresh(self) -> None:
+        defined = {name: op for name, op in self._members.items() if op._entry.table}
+        if defined.keys() != self._defined.keys():
+            # A program that called one overload may now have to call another.
+            for operator in self._defined.values():
+                operator._entry.invalidate()
+        self._defined, self._choices = defined, {}
+        self._only = next(iter(defined.values())) if len(defined) == 1 else None
+        self.__doc__ = "\n\n".join(operator.__doc__ or "" for operator in defined.values())
+
+    @property
+    def overloads(self) -> Mapping[str, Operator[..., Any]]:
+        """By overload name; the unnamed one is under ""."""
+        return dict(self._defined)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if operator := self._only:
+            return operator(*args, **kwargs)
+        given = (*args, *kwargs.values()) if kwargs else args
+        key = (*kwargs, *map(_kind, given))
+        choices = self._choices
+        if not (operator := choices.get(key)):
+            if len(choices) >= _MAX_CHOICES:
+                choices.clear()
+            operator = choices[key] = choose(self._name, self._defined.values(), args, kwargs)
+        return operator(*args, **kwargs)
+
+    def functional(self, /, *args: Any, **kwargs: Any) -> Any:
+        operator = self._only or choose(self._name, self._defined.values(), args, kwargs)
+        return operator.functional(*args, **kwargs)
+
+    def _sole(self) -> Operator[..., Any]:
+        if operator := self._only or self._defined.get(""):
+            return operator
+        names = ", ".join(f"`{name}`" for name in self._defined) or "none"
+        raise NotRegisteredError(f"{self._name} has no unnamed overload; pick one of: {names}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._defined:
+            return self._defined[name]
+        if name == "default" and "" in self._defined:
+            return self._defined[""]
+        if name == "name":
+            return self._only.name if self._only else self._name
+        if not name.startswith("_") and hasattr(Operator, name):
+            return getattr(self._sole(), name)
+        known = (f"{self._name}.{overload}" for overload in dir(self))
+        raise not_registered("overload", f"{self._name}.{name}", known)
+
+    def __dir__(self) -> list[str]:
+        public = [name for name in dir(Operator) if not name.startswith("_")]
+        return [*(name or "default" for name in self._defined), *public, "name", "overloads"]
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._only or self.__call__)
+
+    def _sheet(self) -> Sheet:
+        if self._only:
+            return self._only._sheet()
+        rows = [(op.schema, ", ".join(op.kernels) or "none") for op in self._defined.values()]
+        return Sheet(self._name, ("overload", "kernels"), rows)
+
+    def __repr__(self) -> str:
+        return repr(self._only) if self._only else f"<{len(self._defined)} overloads {self._name}>"
+
+    def __jdispatch_fingerprint__(self) -> str:
+        return self._name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _of, (next(iter(self._defined.values())),)
+
+
+OVERLOADS: dict[str, dict[str, Overloads]] = {}
+"""By namespace, then by name."""
+
+
+def _of(operator: Operator[..., Any]) -> Overloads:
+    namespace, _, name = operator.schema.name.partition("::")
+    return OVERLOADS[namespace][name]
+
+
+def as_operator(op: Any) -> Operator[..., Any]:
+    """The overload that `op` stands for."""
+    if isinstance(op, Overloads):
+        return op._sole()
+    if not isinstance(op, Operator):
+        raise ArgumentError(
+            f"expected an operator, such as `jd.ops.ns.name`, but got {describe(op)}"
+        )
+    return op
+
+
+def choose(
+    name: str,
+    operators: Iterable[Operator[..., Any]],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Operator[..., Any]:
+    """The overload that converts the arguments least."""
+    fits: dict[int, list[Operator[..., Any]]] = {}
+    reasons = []
+    for operator in sorted(operators, key=lambda operator: operator.name):
+        try:
+            fits.setdefault(operator._ready().binder.distance(args, kwargs), []).append(operator)
+        except ArgumentError as error:
+            reason = str(error).partition("\n")[0].partition(": ")[2]
+            reasons.append(f"\n  {operator.schema}\n    {reason}")
+    if not fits and not reasons:
+        raise NotRegisteredError(f"{name} is no longer defined: its library was closed")
+    best = fits[min(fits)] if fits else []
+    preferred = [op for op in best if op._entry.current().definition.preferred] or best
+    if len(preferred) == 1:
+        return preferred[0]
+    given = ", ".join([*map(describe, args), *(f"{k}={describe(v)}" for k, v in kwargs.items())])
+    if not preferred:
+        raise ArgumentError(f"{name}: no overload takes ({given}):{''.join(reasons)}")
+    schemas = "".join(f"\n  {operator.schema}" for operator in preferred)
+    raise ArgumentError(
+        f"{name}: ({given}) is ambiguous. Call one of these by its overload name, or define one "
+        f"with `preferred=True`:{schemas}"
+    )
+
+
+def _kind(value: Any) -> Any:
+    """All about an argument that the choice of an overload depends on."""
+    cls = type(value)
+    if cls in _SCALARS:
+        return cls
+    if (aval := getattr(value, "aval", None)) is not None:
+        return cls, aval
+    if isinstance(value, list | tuple):
+        return cls, *map(_kind, value)
+    if isinstance(value, dict):
+        return cls, *map(_kind, value), *map(_kind, value.values())
+    if isinstance(value, np.ndarray | jax.ShapeDtypeStruct):
+        return cls, value.shape, value.dtype
+    return cls

@@ -1,0 +1,170 @@
+"""Abstract evaluation: a call's result types and effects, before any kernel is chosen."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import mapped_aval, unmapped_aval
+
+from jdispatch import compat
+from jdispatch.errors import KernelNotFoundError, ShapeError
+from jdispatch.primitive import avals
+from jdispatch.primitive.batch_axes import BatchAxes, batch_axes
+from jdispatch.primitive.call import Call, Map
+from jdispatch.primitive.partition import batch_sharding, place
+from jdispatch.primitive.template import Template
+from jdispatch.primitive.tracing import Traced, split_results, trace_kernel, unpack
+from jdispatch.registry.table import Definition, Rule
+from jdispatch.registry.traits import Batched, SideEffect
+from jdispatch.schema import Shapes, describe, message
+
+
+@dataclasses.dataclass(frozen=True)
+class Inferred:
+    results: Template
+    avals: tuple[ShapedArray, ...]
+    effects: frozenset[Any]
+    batch: BatchAxes | None
+
+
+@compat.cache
+def infer(call: Call, operands: tuple[ShapedArray, ...]) -> Inferred:
+    if call.maps:
+        inner, outer = call.peeled()
+        inferred = infer(inner, element_avals(outer, operands))
+        stacked = tuple(stacked_aval(outer, aval) for aval in inferred.avals)
+        return Inferred(inferred.results, stacked, inferred.effects, None)
+    table = call.entry.read()
+    structs = [avals.struct(aval) for aval in operands]
+    with call.settings.reopened():
+        shapes = verified_shapes(table.definition, call.arguments.fill(structs))
+        traced = None
+        if table.reference:
+            # The dispatcher places a Batched call's results itself.
+            seen = tuple(map(avals.replicated, operands)) if table.trait(Batched) else operands
+            traced = trace_kernel(call, table.reference, seen)
+        template, types = _result_types(call, shapes, structs, traced)
+    effects = set()
+    if traced:
+        effects = {
+            *compat.observable(traced.jaxpr.effects),
+            *compat.named_axes(traced.jaxpr.effects),
+        }
+    if table.trait(SideEffect):
+        effects.add(compat.ordered_io_effect)
+    batch = batch_axes(call, operands, template, types)
+    return Inferred(template, _placed(operands, types, batch, effects), frozenset(effects), batch)
+
+
+def verified_shapes(definition: Definition, values: Sequence[Any]) -> Shapes:
+    """Checks a call's arguments against the schema's shapes and the operator's traits."""
+    shapes = Shapes(definition.schema, values)
+    for trait in definition.traits:
+        trait.verify_call(definition.schema, values)
+    return shapes
+
+
+def element_avals(outer: Map, operands: Sequence[ShapedArray]) -> tuple[ShapedArray, ...]:
+    return tuple(mapped_aval(outer.size, axis, aval) for axis, aval in zip(outer.axes, operands))
+
+
+def stacked_aval(outer: Map, aval: ShapedArray) -> ShapedArray:
+    return unmapped_aval(outer.size, 0, aval, outer.mesh_axes)
+
+
+def check_same(
+    call: Call, source: str, found: tuple[Template, Sequence[Any]], wanted: tuple[Template, Any]
+) -> None:
+    """Raises unless two sets of results, each a template and its arrays, have the same types."""
+    (template, arrays), (wanted_template, wanted_arrays) = found, wanted
+    if template != wanted_template or any(
+        (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(arrays, wanted_arrays)
+    ):
+        got, expected = (
+            ", ".join(map(describe, t.fill(map(avals.struct, a)))) for t, a in (found, wanted)
+        )
+        text = f"{source} returned {got}, but the operator's result is {expected}"
+        raise ShapeError(message(call.schema, text))
+
+
+def _result_types(
+    call: Call, shapes: Shapes, structs: Sequence[Any], traced: Traced | None
+) -> tuple[Template, list[ShapedArray]]:
+    declared = _declared(call, shapes, structs, guess=traced is None)
+    if traced is None:
+        if declared is None:
+            raise _unknown_results(call, structs)
+        return declared
+    found = traced.results, list(traced.jaxpr.out_avals)
+    shapes.check_results(traced.results.fill(map(avals.struct, found[1])), "kernel `default`")
+    if declared is not None:
+        check_same(call, "kernel `default`", found, declared)
+    return found
+
+
+def _declared(
+    call: Call, shapes: Shapes, structs: Sequence[Any], guess: bool
+) -> tuple[Template, list[ShapedArray]] | None:
+    """The results that the shape rule, the schema or a trait gives, if one gives them all."""
+    table = call.entry.read()
+    schema, source = table.schema, "the shape rule"
+    values = call.arguments.fill(structs)
+    offers = (trait.result_types(schema, values) for trait in table.definition.traits)
+    if Rule.SHAPE in table.rules:
+        results = unpack(schema, call.apply(table.rules[Rule.SHAPE], structs), source)
+    elif (offer := next((offer for offer in offers if offer is not None), None)) is not None:
+        results, source = tuple(offer), "a trait"
+    else:
+        results = shapes.results(guess)
+        absent = {result for index, result in schema.written.items() if values[index] is None}
+        if schema.is_varret or any(r is None and i not in absent for i, r in enumerate(results)):
+            return None
+    template, leaves = split_results(schema, results, source)
+    if not all(hasattr(leaf, "shape") for leaf in leaves):
+        raise ShapeError(message(schema, f"{source} must return `jax.ShapeDtypeStruct`s"))
+    types = [
+        ShapedArray(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True))
+        for x in leaves
+    ]
+    shapes.check_results(template.fill(map(avals.struct, types)), source)
+    return template, types
+
+
+def _unknown_results(call: Call, structs: Sequence[Any]) -> Exception:
+    if not call.entry.read().kernels:
+        text = (
+            f"no kernel can run it on {jax.default_backend()}; platforms with a kernel: none. "
+            "Add one with `register_kernel`"
+        )
+        return KernelNotFoundError(message(call.schema, text))
+    text = (
+        f"the shapes and dtypes of its results are unknown{'' if structs else ', with no array given'}"
+        ". Declare them in the schema (`Float32<n>`), use `register_shape_rule`, or give it a "
+        "catch-all kernel that JAX can trace"
+    )
+    return ShapeError(message(call.schema, text))
+
+
+def _placed(
+    operands: Sequence[ShapedArray],
+    types: Sequence[ShapedArray],
+    batch: BatchAxes | None,
+    effects: set[Any],
+) -> tuple[ShapedArray, ...]:
+    """The result types with their sharding and their varying axes."""
+    mesh = avals.mesh_of(operands)
+    if mesh.empty:
+        return tuple(types)
+    varying = avals.varying(operands)
+    if compat.check_vma.value:
+        varying |= {e.name for e in compat.named_axes(effects)} & set(mesh.manual_axes)
+    specs = [avals.spec(aval) for aval in types]
+    if batch is not None:
+        axes = batch_sharding(batch, [x.shape for x in operands], map(avals.spec, operands), mesh)
+        specs = [place(axes, batch.result_spans(i, t.shape)) for i, t in enumerate(types)]
+    return tuple(
+        avals.varying_over(avals.sharded_as(aval, mesh, spec), varying)
+        for aval, spec in zip(types, specs)
+    )

@@ -1,0 +1,156 @@
+"""What an operator's equation records, apart from its operands."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+
+from jdispatch.primitive import avals
+from jdispatch.primitive.handles import watched
+from jdispatch.primitive.template import Template
+from jdispatch.registry import contexts
+from jdispatch.registry.entry import Entry
+from jdispatch.schema import Role, Schema, split_arguments
+
+CALL = "@call"
+"""The parameter that holds the `Call`. Each attribute is a parameter too, under its own name."""
+
+_FLAGS = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The contexts that were open at the call. Kernels and rules are traced after they close."""
+
+    pins: tuple[tuple[str, str], ...]
+    poison: bool
+    flags: tuple[Any, ...]
+
+    @classmethod
+    def current(cls) -> "Settings":
+        return cls(contexts.pins.value, contexts.poison.value, tuple(flag.value for flag in _FLAGS))
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[None]:
+        pins = tuple(sorted(dict((*contexts.pins.value, *self.pins)).items()))
+        wanted = [
+            *zip(_FLAGS, self.flags),
+            (contexts.pins, pins),
+            (contexts.poison, self.poison),
+            (contexts.autocast_dtype, None),
+        ]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.disable_jit(False))
+            for flag, value in wanted:
+                if flag.value != value:
+                    stack.enter_context(flag(value))
+            yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Map:
+    """A `vmap` that waits for the kernel to be chosen. Its axis leads each mapped operand."""
+
+    size: Any
+    mapped: tuple[bool, ...]
+    spmd_name: Any = None
+    mesh_axes: Any = None
+    """The Explicit mesh axes that shard the mapped axis."""
+
+    def vmap(self, fn: Callable[..., Any], in_axes: Any) -> Callable[..., Any]:
+        return jax.vmap(fn, in_axes, axis_size=self.size, spmd_axis_name=self.spmd_name)
+
+    @property
+    def axes(self) -> list[int | None]:
+        return [0 if mapped else None for mapped in self.mapped]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    primitive: "OperatorPrimitive"
+    arguments: Template
+    settings: Settings
+    maps: tuple[Map, ...] = ()
+    """Innermost first."""
+
+    @property
+    def entry(self) -> Entry:
+        return self.primitive.entry
+
+    @property
+    def schema(self) -> Schema:
+        return self.entry.read().schema
+
+    @property
+    def pin(self) -> str | None:
+        return dict(self.settings.pins).get(self.entry.name)
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, Any]:
+        trees, leaves = self.arguments.trees, self.arguments.leaves
+        return {
+            argument.name: trees[index].unflatten(leaves[index])
+            for index, argument in enumerate(self.schema.arguments)
+            if argument.role is Role.ATTRIBUTE
+        }
+
+    def peeled(self) -> tuple["Call", Map]:
+        """This call without its outermost map, and that map."""
+        return dataclasses.replace(self, maps=self.maps[:-1]), self.maps[-1]
+
+    def bind(self, *operands: Any) -> list[Any]:
+        operands = avals.vary_alike(operands)
+        return self.primitive.bind(*operands, **self.attributes, **{CALL: self})
+
+    def apply(
+        self, fn: Callable[..., Any], operands: Sequence[Any], *leading: Any, **keywords: Any
+    ) -> Any:
+        """Calls a traceable kernel or a rule on the schema's arguments, after `leading`."""
+        values = watched(self.schema, self.arguments.fill(operands))
+        args, kwargs = split_arguments(self.schema, values)
+        with self.settings.reopened():
+            return fn(*leading, *args, **kwargs, **keywords)
+
+
+class OperatorPrimitive(Primitive):
+    multiple_results = True
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry.name)
+        self.entry = entry
+
+    def stage(self, values: Sequence[Any]) -> tuple[Call, list[Any]]:
+        """The call for bound arguments, and its operands."""
+        roles = [argument.role for argument in self.entry.read().schema.arguments]
+        template, operands = Template.split(roles, values)
+        return Call(self, template, Settings.current()), operands
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        """Also takes what a jaxpr pass would write: edited attributes, or no `Call` at all."""
+        call = params.pop(CALL, None)
+        if call is None or any(params.get(k) is not v for k, v in call.attributes.items()):
+            call = self._with_attributes(call, operands, params)
+        return super().bind(*operands, **call.attributes, **{CALL: call})
+
+    def _with_attributes(
+        self, call: Call | None, operands: Sequence[Any], attributes: dict[str, Any]
+    ) -> Call:
+        arguments = self.entry.read().schema.arguments
+        if call is None:
+            supply = iter(operands)
+            values = [a.default if a.role is Role.ATTRIBUTE else next(supply) for a in arguments]
+        else:
+            values = call.arguments.fill(operands)
+        for index, argument in enumerate(arguments):
+            values[index] = attributes.get(argument.name, values[index])
+        staged, _ = self.stage(values)
+        return staged if call is None else dataclasses.replace(call, arguments=staged.arguments)

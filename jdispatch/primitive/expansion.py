@@ -1,0 +1,158 @@
+"""Expands an operator's equation into the chosen kernel's JAX operations, for one target."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+
+from jdispatch import compat
+from jdispatch.errors import RegistrationError
+from jdispatch.primitive import avals, partition
+from jdispatch.primitive.abstract import check_same, infer
+from jdispatch.primitive.batching import apply_vmap_rule
+from jdispatch.primitive.call import Call
+from jdispatch.primitive.ordering import with_ordered_callbacks
+from jdispatch.primitive.tracing import (
+    CALLBACKS,
+    FOREIGN_CALLS,
+    OPAQUE,
+    Traced,
+    trace,
+    trace_kernel,
+    uses,
+)
+from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
+from jdispatch.registry.kernel import Kernel
+from jdispatch.registry.selection import Choice, choose
+from jdispatch.registry.table import Rule
+from jdispatch.registry.traits import SideEffect
+from jdispatch.schema import message
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a program is lowered for."""
+
+    platform: str
+    export: bool = False
+    auto_partitioned: bool = False
+    """Whether XLA will spread the program over several devices."""
+    observe: Callable[[Call, KernelCall, Choice], None] | None = None
+    """Told of each choice. It may stop the expansion by raising."""
+
+
+def kernel_call(call: Call, operands: tuple[ShapedArray, ...], platform: str) -> KernelCall:
+    """An unmapped call, as the choice of a kernel and a foreign kernel see it."""
+    inferred, table = infer(call, operands), call.entry.read()
+    batch = inferred.batch
+    arguments, results = call.arguments.owners(), inferred.results.owners()
+    aliases = {}
+    for argument, result in table.schema.written.items():
+        operand_indices = (i for i, owner in enumerate(arguments) if owner == argument)
+        result_indices = (i for i, owner in enumerate(results) if owner == result)
+        aliases.update(zip(operand_indices, result_indices))
+    ranks = batch.ranks if batch else [None] * len(operands)
+    return KernelCall(
+        schema=table.schema,
+        kernel_name="",
+        platform=platform,
+        arguments=tuple(call.arguments.fill(map(avals.struct, operands))),
+        results=tuple(inferred.results.fill(map(avals.struct, inferred.avals))),
+        aliases=aliases,
+        batch_shape=batch.shape if batch else None,
+        core_ranks=tuple(None if r is None else x.ndim - r for x, r in zip(operands, ranks)),
+        summed=batch.summed if batch else (),
+        ordered=table.trait(SideEffect) is not None,
+        poison=call.settings.poison,
+    )
+
+
+def expand(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
+    types = tuple(map(jax.typeof, operands))
+    inferred = infer(call, types)
+    if call.maps:
+        results = avals.gathering(functools.partial(_mapped, call, target), *operands)
+    elif inferred.batch and any(map(avals.is_sharded, types)):
+        on_shard = functools.partial(_on_shard, call, target)
+        results = partition.over_explicit_axes(on_shard, inferred.batch, operands, inferred.avals)
+    else:
+        kernel = _chosen(call, target, types)
+        results = None
+        if target.auto_partitioned and inferred.batch and _needs_splitting(kernel):
+            on_shard = functools.partial(_on_shard, call, target)
+            results = partition.over_auto_axes(
+                kernel, on_shard, inferred.batch, operands, inferred.avals
+            )
+        results = results or kernel(*operands)
+    return [avals.conform(result, aval) for result, aval in zip(results, inferred.avals)]
+
+
+def _on_shard(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
+    return expand(call, dataclasses.replace(target, auto_partitioned=False), *operands)
+
+
+def _needs_splitting(kernel: Traced) -> bool:
+    """Whether XLA would gather the operands. A Python callback crashes if it is partitioned."""
+    jaxpr = kernel.jaxpr
+    return uses(jaxpr, OPAQUE) and not uses(jaxpr, CALLBACKS) and not jaxpr.effects
+
+
+def _mapped(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
+    """Vectorizes the kernel, or loops over it where JAX can't."""
+    inner, outer = call.peeled()
+    table = call.entry.read()
+    if not inner.maps and Rule.VMAP in table.rules:
+        return apply_vmap_rule(inner, outer, *operands)[0]
+    element = functools.partial(expand, inner, target)
+    if not table.trait(SideEffect):
+        vectorized = outer.vmap(element, outer.axes)
+        try:
+            jax.eval_shape(vectorized, *operands)
+        except NotImplementedError:
+            pass
+        else:
+            return vectorized(*operands)
+
+    def step(mapped: Sequence[Any]) -> Sequence[Any]:
+        return element(*(whole if x is None else x for x, whole in zip(mapped, operands)))
+
+    return jax.lax.map(step, [x if mapped else None for x, mapped in zip(operands, outer.mapped)])
+
+
+def _chosen(call: Call, target: Target, types: tuple[ShapedArray, ...]) -> Traced:
+    """Chooses the kernel, traces it and checks it against the abstract evaluation."""
+    table, inferred = call.entry.read(), infer(call, types)
+    described = kernel_call(call, types, target.platform)
+
+    def is_portable(kernel: Kernel) -> bool:
+        host_calls = FOREIGN_CALLS | CALLBACKS
+        return not kernel.is_foreign and not uses(
+            trace_kernel(call, kernel, types).jaxpr, host_calls
+        )
+
+    choice = choose(table, described, call.pin, is_portable if target.export else None)
+    if target.observe:
+        target.observe(call, described, choice)
+    kernel = choice.kernel
+    source = f"kernel `{kernel.name}`"
+    if isinstance(kernel.fn, ForeignKernel):
+        emit = functools.partial(
+            kernel.fn.emit, dataclasses.replace(described, kernel_name=kernel.name)
+        )
+        return Traced(trace(call, source, lambda *xs: emit(xs), *types), inferred.results)
+    traced = trace_kernel(call, kernel, types)
+    found = traced.results, traced.jaxpr.out_avals
+    check_same(call, source, found, (inferred.results, inferred.avals))
+    if described.ordered:
+        return Traced(with_ordered_callbacks(traced.jaxpr), traced.results)
+    if undeclared := compat.observable(traced.jaxpr.effects) - inferred.effects:
+        names = ", ".join(sorted(type(effect).__name__ for effect in undeclared))
+        text = (
+            f"{source} has effects ({names}) that the catch-all kernel lacks, so JAX could drop "
+            "them; declare the trait `jd.traits.SideEffect`"
+        )
+        raise RegistrationError(message(table.schema, text))
+    return traced

@@ -1,0 +1,58 @@
+"""Makes an operator's primitive and installs its rules with JAX."""
+
+import functools
+from typing import Any
+
+from jax.interpreters import ad, batching, mlir
+
+from jdispatch import compat
+from jdispatch.primitive import avals, derivatives
+from jdispatch.primitive.abstract import infer
+from jdispatch.primitive.batching import batch
+from jdispatch.primitive.call import CALL, Call, OperatorPrimitive
+from jdispatch.primitive.expansion import Target, expand
+from jdispatch.primitive.ordering import in_order
+from jdispatch.registry.entry import Entry
+from jdispatch.registry.traits import SideEffect
+
+
+def make_primitive(entry: Entry) -> OperatorPrimitive:
+    primitive = OperatorPrimitive(entry)
+    primitive.def_impl(functools.partial(compat.apply_primitive, primitive))
+    primitive.def_effectful_abstract_eval(_abstract_eval)
+    # A rule for each platform makes JAX branch in an export for several.
+    for platform in ("cpu", "cuda", "rocm", "tpu", None):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform)
+    ad.primitive_jvps[primitive] = derivatives.jvp
+    ad.primitive_transposes[primitive] = derivatives.transpose
+    batching.fancy_primitive_batchers[primitive] = batch
+    compat.lower_with_devices(primitive)
+    compat.print_as(primitive, _view)
+    return primitive
+
+
+def _view(eqn: Any) -> tuple[str, list[str]]:
+    return eqn.primitive.name, list(eqn.params[CALL].attributes)
+
+
+def _abstract_eval(*operands: Any, **params: Any) -> tuple[list[Any], frozenset[Any]]:
+    inferred = infer(params[CALL], operands)
+    return list(inferred.avals), inferred.effects
+
+
+def _lower(platform: str | None, ctx: Any, /, *operands: Any, **params: Any) -> Any:
+    call: Call = params[CALL]
+    module = ctx.module_context
+    export = module.lowering_parameters.for_export
+    target = Target(
+        platform or (ctx.platforms or module.platforms)[0],
+        export,
+        auto_partitioned=not export and compat.spans_devices(module.axis_context),
+    )
+    # Varying axes are settled by now, and kernels are written without them in mind.
+    ctx.avals_in = [avals.varying_over(aval) for aval in ctx.avals_in]
+    rule = mlir.lower_fun(lambda *arrays: expand(call, target, *arrays))
+    with call.settings.reopened(), compat.check_vma(False):
+        if call.entry.read().trait(SideEffect):
+            return in_order(rule, ctx, *operands)
+        return rule(ctx, *operands)

@@ -1,0 +1,86 @@
+"""Splits values into the arrays that JAX traces and a hashable remainder."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdispatch.primitive.handles import is_handle, unwatched
+from jdispatch.schema import Role
+
+_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+
+class _Hole(enum.Enum):
+    ARRAY = "array"
+
+
+def exact(value: Any) -> Any:
+    """A key that tells apart what `==` does not: 1 from 1.0 and True, 0.0 from -0.0."""
+    if isinstance(value, float | complex | np.generic):
+        return type(value), repr(value)
+    if type(value).__hash__ is None or is_handle(value):
+        return id(value)
+    return type(value), value
+
+
+@jax.tree_util.register_static
+class Template:
+    """A sequence of values with a hole in place of each array."""
+
+    __slots__ = ("_hash", "_key", "leaves", "trees")
+
+    def __init__(self, trees: Sequence[Any], leaves: Sequence[Sequence[Any]]) -> None:
+        self.trees, self.leaves = tuple(trees), tuple(leaves)
+        self._key = self.trees, tuple(exact(leaf) for part in leaves for leaf in part)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Template) and self._key == other._key
+
+    @classmethod
+    def split(cls, roles: Sequence[Role], values: Sequence[Any]) -> tuple["Template", list[Any]]:
+        """The template of `values`, and their arrays. Values beyond `roles` count as objects."""
+        trees, parts, arrays = [], [], []
+        for index, value in enumerate(values):
+            role = roles[index] if index < len(roles) else Role.OBJECT
+            leaves, tree = jax.tree.flatten(value)
+            for position, leaf in enumerate(leaves):
+                if role is Role.OPERAND or (role is Role.OBJECT and isinstance(leaf, _ARRAYS)):
+                    arrays.append(leaf)
+                    leaves[position] = _Hole.ARRAY
+                else:
+                    leaves[position] = unwatched(leaf)
+            trees.append(tree)
+            parts.append(leaves)
+        return cls(trees, parts), arrays
+
+    def fill(self, arrays: Iterable[Any]) -> list[Any]:
+        """The values, with `arrays` in the holes."""
+        supply = iter(arrays)
+        return [
+            tree.unflatten([next(supply) if leaf is _Hole.ARRAY else leaf for leaf in part])
+            for tree, part in zip(self.trees, self.leaves)
+        ]
+
+    def owners(self) -> list[int]:
+        """For each hole, the index of the value that it is in."""
+        return [i for i, part in enumerate(self.leaves) for leaf in part if leaf is _Hole.ARRAY]
+
+    def pick(self, index: int, value: Any) -> list[Any]:
+        """What `value`, laid out like the value at `index`, has at that one's holes.
+
+        `None` stands for `None` in every hole. Raises `ValueError` if the layouts differ.
+        """
+        tree, part = self.trees[index], self.leaves[index]
+        if value is None or _Hole.ARRAY not in part:
+            return [None] * part.count(_Hole.ARRAY)
+        container = tree.node_data() and tree.node_data()[0]
+        if container in (list, tuple) and isinstance(value, list | tuple):
+            value = container(value)
+        return [got for got, leaf in zip(tree.flatten_up_to(value), part) if leaf is _Hole.ARRAY]

@@ -1,0 +1,109 @@
+"""Chooses the kernel for a call, and says why each other one lost."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from jax.extend.core import InconclusiveDimensionOperation
+
+from jdispatch.errors import KernelNotFoundError
+from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
+from jdispatch.registry.kernel import CATCH_ALL, Kernel
+from jdispatch.registry.table import Table
+from jdispatch.schema import describe, message, split_arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    kernel: Kernel
+    reason: str
+    rejected: Mapping[str, str]
+    """Each other kernel's name, and why it lost."""
+
+
+def refusal(kernel: Kernel, call: KernelCall) -> str | None:
+    """Why `kernel` can't take `call`, or `None` if it can. Traces nothing."""
+    if not kernel.runs_on(call.platform):
+        return f"it does not run on {call.platform}"
+    if kernel.when is not None:
+        args, kwargs = split_arguments(call.schema, call.arguments)
+        try:
+            if not kernel.when(*args, **kwargs):
+                return "its `when` says no"
+        except InconclusiveDimensionOperation:
+            return "its `when` can't be decided for symbolic shapes"
+    if isinstance(kernel.fn, ForeignKernel):
+        return kernel.fn.refusal(dataclasses.replace(call, kernel_name=kernel.name))
+    return None
+
+
+def choose(
+    table: Table,
+    call: KernelCall,
+    pin: str | None = None,
+    is_portable: Callable[[Kernel], bool] | None = None,
+) -> Choice:
+    """The kernel for `call`. With `is_portable`, one that passes it wins over any that fails."""
+    if pin is not None:
+        return _pinned(table, call, pin)
+    rejected: dict[str, str] = {}
+    chosen = fallback = None
+    for kernel in _ranked(table):
+        if chosen and kernel.runs_on(call.platform):
+            rejected[kernel.name] = _outranked(kernel, chosen)
+        elif why := refusal(kernel, call):
+            rejected[kernel.name] = why
+        elif kernel.opt_in:
+            rejected[kernel.name] = "it runs only when pinned or tuned"
+        elif is_portable and not is_portable(kernel):
+            rejected[kernel.name] = "an export prefers a portable kernel"
+            fallback = fallback or kernel
+        else:
+            chosen = kernel
+    chosen = chosen or fallback
+    if chosen is None:
+        raise KernelNotFoundError(_no_kernel(table, call, rejected))
+    rejected.pop(chosen.name, None)
+    return Choice(chosen, "first in order", rejected)
+
+
+def _pinned(table: Table, call: KernelCall, pin: str) -> Choice:
+    why = refusal(table.kernels[pin], call) if pin in table.kernels else "it is not registered"
+    if why:
+        text = f"the pinned kernel `{pin}` can't run {_signature(call)} on {call.platform}: {why}"
+        raise KernelNotFoundError(message(table.schema, text))
+    others = {name: f"`{pin}` is pinned" for name in table.kernels if name != pin}
+    return Choice(table.kernels[pin], "pinned", others)
+
+
+def _group(kernel: Kernel) -> int:
+    return 3 if kernel.name == CATCH_ALL else {None: 2, "gpu": 1}.get(kernel.platform, 0)
+
+
+def _ranked(table: Table) -> list[Kernel]:
+    newest_first = reversed(list(table.kernels.values()))
+    return sorted(newest_first, key=lambda kernel: (_group(kernel), -kernel.priority))
+
+
+def _outranked(kernel: Kernel, winner: Kernel) -> str:
+    if kernel.name == CATCH_ALL:
+        return "the catch-all comes last"
+    if _group(kernel) != _group(winner):
+        return f"`{winner.name}` is registered for {winner.platform}, which is more specific"
+    if kernel.priority != winner.priority:
+        return f"`{winner.name}` has a higher priority"
+    return f"`{winner.name}` is newer"
+
+
+def _signature(call: KernelCall) -> str:
+    return f"({', '.join(map(describe, call.arguments))})"
+
+
+def _no_kernel(table: Table, call: KernelCall, rejected: Mapping[str, str]) -> str:
+    platforms = sorted({kernel.platform or "any" for kernel in table.kernels.values()})
+    lines = [
+        f"no kernel can run {_signature(call)} on {call.platform}; "
+        f"platforms with a kernel: {', '.join(platforms) or 'none'}. "
+        f'Add one with `register_kernel("{call.platform}")`',
+        *(f"  `{name}`: {why}" for name, why in rejected.items()),
+    ]
+    return message(table.schema, "\n".join(lines))

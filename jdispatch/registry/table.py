@@ -1,0 +1,76 @@
+"""An operator's dispatch table: an immutable view of all that is registered for it."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from jdispatch.registry.fingerprint import fingerprint
+from jdispatch.registry.foreign_kernel import ForeignKernel
+from jdispatch.registry.kernel import CATCH_ALL, Kernel
+from jdispatch.registry.origin import Origin
+from jdispatch.registry.traits import Trait
+from jdispatch.schema import Schema, check_signature
+
+T = TypeVar("T", bound=Trait)
+
+
+class Rule(enum.Enum):
+    """The kinds of rule, each with its title and the parameters that precede the arguments."""
+
+    SHAPE = ("shape rule", ())
+    VJP = ("VJP rule", ("cotangent", "output"))
+    JVP = ("JVP rule", ("tangents", "output"))
+    VMAP = ("vmap rule", ("axis_size", "in_batched"))
+    SAMPLER = ("sampler", ("rng",))
+
+    def __str__(self) -> str:
+        return self.value[0]
+
+    def check(self, schema: Schema, fn: Callable[..., Any]) -> None:
+        optional = ("needs_grad",) if self is Rule.VJP else ()
+        check_signature(schema, fn, *self.value, optional)
+
+
+def code_digest(fn: Any) -> str:
+    """A digest of a kernel's code, of any kind."""
+    return fn.fingerprint() if isinstance(fn, ForeignKernel) else fingerprint(fn)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Definition:
+    schema: Schema
+    origin: Origin
+    body: Any = None
+    """The catch-all kernel that came with the definition, or a composite's expansion."""
+    traits: tuple[Trait, ...] = ()
+    composite: bool = False
+    preferred: bool = False
+
+    @functools.cached_property
+    def meaning(self) -> tuple[Any, ...]:
+        """Equal for two definitions if kernels and rules written for one hold for the other."""
+        return self.schema, self.composite, self.body and code_digest(self.body)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    definition: Definition
+    kernels: Mapping[str, Kernel]
+    """By name, oldest first."""
+    rules: Mapping[Rule, Callable[..., Any]]
+    interfaces: Mapping[type, Any]
+
+    @property
+    def schema(self) -> Schema:
+        return self.definition.schema
+
+    @property
+    def reference(self) -> Kernel | None:
+        """The catch-all kernel, if JAX can trace it."""
+        kernel = self.kernels.get(CATCH_ALL)
+        return None if kernel is None or kernel.is_foreign else kernel
+
+    def trait(self, kind: type[T]) -> T | None:
+        return next((t for t in self.definition.traits if isinstance(t, kind)), None)
