@@ -14,7 +14,14 @@ from jdispatch.errors import (
     SchemaError,
     ShapeError,
 )
-from jdispatch.foreign import numba_helper, numba_kernel, numpy_kernel
+from jdispatch.foreign import (
+    cpp_kernel,
+    cuda_kernel,
+    ffi_kernel,
+    numba_helper,
+    numba_kernel,
+    numpy_kernel,
+)
 from jdispatch.library import Library
 from jdispatch.namespaces import call, list_operators, operator_of, ops
 from jdispatch.operators import Operator
@@ -45,6 +52,9 @@ __all__ = [  # noqa: RUF022
     "numpy_kernel",
     "numba_kernel",
     "numba_helper",
+    "cpp_kernel",
+    "cuda_kernel",
+    "ffi_kernel",
     # Choosing and checking
     "use_kernel",
     "autocast",

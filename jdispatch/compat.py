@@ -1,6 +1,7 @@
 """All that jdispatch takes from `jax._src`, and whatever differs between JAX versions."""
 
 import os
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,6 @@ from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback
 from jax._src import util as _util
 from jax._src import xla_bridge as _xla_bridge
-from jax._src.interpreters import mlir as _mlir
 from jax._src.lib import xla_client as _xla_client
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,6 +24,8 @@ ordered_io_effect = _callback._OrderedIOEffect
 ordered_debug_effect = _debugging.ordered_debug_effect
 check_vma = _config._check_vma
 apply_primitive = _dispatch.apply_primitive
+# The `inline` that leaves no `jit` equation behind. In JAX 0.12, `True` inlines only at lowering.
+inline_when_traced: Any = getattr(getattr(_core, "Inline", None), "JAX_EARLY", True)
 
 # JAX then leaves our frames out of tracebacks and source locations, as it does its own.
 _traceback.register_exclusion(os.path.dirname(__file__))
@@ -41,11 +43,13 @@ def result_aval(shape: Sequence[Any], dtype: Any, operands: Sequence[Any]) -> An
     )
 
 
-def run_once(ctx: Any, operation: Any) -> None:
-    """Places an operation as JAX places `io_callback`: on one device, or on each in `shard_map`."""
-    sharding = _callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
-    if sharding is not None:
-        _mlir.set_sharding(ctx.module_context, operation, sharding)
+def automatic_devices(ctx: Any) -> int:
+    """Over how many devices XLA's partitioner will spread the operation being lowered."""
+    context = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        sizes = context.mesh.shape.items()
+        return math.prod(size for name, size in sizes if name not in context.manual_axes)
+    return context.num_devices
 
 
 def ffi_targets(platform: str) -> dict[str, Any]:

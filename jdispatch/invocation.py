@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdispatch import compat
 from jdispatch.errors import ArgumentError
 from jdispatch.primitive.abstract import infer, verified_shapes
 from jdispatch.primitive.call import OperatorPrimitive
@@ -135,7 +136,7 @@ class Invoker:
 
     def _jit(self, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         fn.__name__ = fn.__qualname__ = self._entry.name
-        return jax.jit(fn, inline=True, **options)
+        return jax.jit(fn, inline=compat.inline_when_traced, **options)
 
     def _writing(self, values: list[Any]) -> Sequence[Any]:
         results = self._functional(values)

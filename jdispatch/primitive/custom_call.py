@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -46,6 +47,8 @@ def _abstract_eval(*operands: Any, call: CustomCall) -> tuple[list[Any], set[Any
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: CustomCall) -> Sequence[Any]:
+    if call.ordered and (devices := compat.automatic_devices(ctx)) > 1:
+        return _lower_on_one_device(ctx, operands, call, devices)
     if call.keep_alive is not None:
         # Unlike a plain keepalive, a host callback outlives a run whose executable was dropped.
         ctx.module_context.add_host_callback(call.keep_alive)
@@ -61,11 +64,46 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: CustomCall) -> S
     with_token = ctx.replace(avals_in=[*ctx.avals_in, token], avals_out=[*ctx.avals_out, token])
     token_in = ctx.tokens_in.get(compat.ordered_io_effect)
     operation = build()(with_token, *operands, token_in, **call.attributes)
-    compat.run_once(with_token, operation)
     *results, token_out = operation.results
     ctx.set_tokens_out(
         ctx.tokens_in.update_tokens(mlir.TokenSet({compat.ordered_io_effect: token_out}))
     )
+    return results
+
+
+def _lower_on_one_device(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: CustomCall, devices: int
+) -> Sequence[Any]:
+    """Gathers the operands and makes the call once, as JAX does for `io_callback`.
+
+    XLA keeps the placement of its own callbacks alone, so the choice of a device is spelled out.
+    """
+    if hasattr(ctx.module_context.axis_context, "manual_axes"):
+        raise NotImplementedError(
+            "a kernel with side effects can't run in a `shard_map` that leaves some mesh axes "
+            "automatic; make every axis manual, or call it outside"
+        )
+    mesh = jax.sharding.AbstractMesh((devices,), ("devices",))
+
+    def on_device(*operands: Any) -> list[jax.Array]:
+        results = jax.lax.cond(
+            jax.lax.axis_index("devices") == 0,
+            lambda: call(*operands),
+            lambda: [jnp.zeros(result.shape, result.dtype) for result in call.results],
+        )
+        return [result[None] for result in results]
+
+    def once(*operands: Any) -> list[jax.Array]:
+        mapped = jax.shard_map(
+            on_device, in_specs=jax.P(), out_specs=jax.P("devices"), check_vma=False
+        )
+        return [result[0] for result in mapped(*operands)]
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        whole = [compat.result_aval(aval.shape, aval.dtype, ()) for aval in ctx.avals_in]
+        inner = ctx.replace(avals_in=whole, jaxpr_eqn_ctx=None)
+        results = mlir.lower_fun(once)(inner, *operands)
+    ctx.set_tokens_out(inner.tokens_out)
     return results
 
 

@@ -14,12 +14,14 @@ from jdispatch.primitive import avals, partition
 from jdispatch.primitive.abstract import check_same, infer
 from jdispatch.primitive.batching import apply_vmap_rule
 from jdispatch.primitive.call import Call
+from jdispatch.primitive.custom_call import custom_call_p
 from jdispatch.primitive.ordering import with_ordered_callbacks
 from jdispatch.primitive.tracing import (
     CALLBACKS,
     FOREIGN_CALLS,
     OPAQUE,
     Traced,
+    equations,
     trace,
     trace_kernel,
     uses,
@@ -97,7 +99,9 @@ def _on_shard(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
 def _needs_splitting(kernel: Traced) -> bool:
     """Whether XLA would gather the operands. A Python callback crashes if it is partitioned."""
     jaxpr = kernel.jaxpr
-    return uses(jaxpr, OPAQUE) and not uses(jaxpr, CALLBACKS) and not jaxpr.effects
+    calls = [eqn.params["call"] for eqn in equations(jaxpr) if eqn.primitive is custom_call_p]
+    calls_back = uses(jaxpr, CALLBACKS) or any(call.keep_alive for call in calls)
+    return uses(jaxpr, OPAQUE) and not calls_back and not jaxpr.effects
 
 
 def _mapped(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
