@@ -54,7 +54,7 @@ def _to_keys(values: Any, of_floats: Callable[[Any, Any, Any], Any]) -> Any:
         bits = builder.bitcast(arguments[0], context.get_value_type(keys))
         if isinstance(values.dtype, types.Float):
             return of_floats(builder, bits, np.finfo(values.dtype.name))
-        return bits if values.dtype.signed else builder.xor(bits, _every(bits, keys.dtype.minval))
+        return bits
 
     return keys(values), generate
 
@@ -102,12 +102,10 @@ def values_of(typing: Any, like: Any, keys: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         bits = arguments[1]
-        sign_bit = _every(bits, keys.dtype.minval)
         if isinstance(like.dtype, types.Float):
+            sign_bit = _every(bits, keys.dtype.minval)
             sign, _ = _sign_and_magnitude(builder, bits)
             bits = builder.or_(_negated_where(builder, sign, bits), builder.and_(sign, sign_bit))
-        elif not like.dtype.signed:
-            bits = builder.xor(bits, sign_bit)
         return builder.bitcast(bits, context.get_value_type(values))
 
     return values(like, keys), generate

@@ -12,7 +12,7 @@ import jdispatch as jd
 from .._tuning import task_count
 
 FLOATS = ("float32", "float64")
-NUMBERS = (*FLOATS, "int32", "int64", "uint32", "uint64")
+NUMBERS = (*FLOATS, "int32", "int64")
 _LONGEST_ROW = 2**31 - 1
 
 
@@ -30,13 +30,18 @@ def has_rows(x: Any, *_: Any, **__: Any) -> bool:
     return bool(x.size and x.shape[-1] <= _LONGEST_ROW)
 
 
-def is_narrow(x: Any, *_: Any, **__: Any) -> bool:
-    """A `when` for the dtypes that the kernels lack but that `widened` holds exactly."""
-    return x.dtype.itemsize < 4 and x.size >= 64 and has_rows(x)
+def is_convertible(x: Any, *_: Any, **__: Any) -> bool:
+    """A `when` for the dtypes that the kernels lack and that `converted` maps to one of theirs."""
+    lacked = x.dtype.itemsize < 4 or x.dtype.kind == "u"
+    return bool(lacked and x.size >= 256 and x.size <= _LONGEST_ROW)
 
 
-def widened(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
+def converted(x: jax.Array) -> jax.Array:
+    """Numbers in the same order as `x`, in a dtype of `NUMBERS`."""
+    if x.dtype.itemsize < 4:
+        return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
+    bits = 8 * x.dtype.itemsize
+    return (x ^ x.dtype.type(1 << bits - 1)).view(f"int{bits}")
 
 
 def row_tasks(steps: int) -> Callable[..., int]:

@@ -7,7 +7,7 @@ import jdispatch as jd
 from .._simd import first_lanes, lanes, load, load_masked, splat, store
 from .._tuning import share
 from ._lanes import add_atomically, count_lanes, key_dtype, lane, last_key, sort_keys
-from ._sorting_numba import pad, padded, read_keys, scratch
+from ._sorting_numba import read_keys, scratch
 
 Array = np.ndarray
 # Searches that advance together, so that their cache misses overlap.

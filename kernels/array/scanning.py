@@ -113,6 +113,17 @@ recurrence_columns.register_kernel("cpu", name="single_pass", when=_is_uniform)(
 )
 
 
+def _is_float32(a: Any, *others: Any) -> bool:
+    return _is_uniform(a, *others) and a.dtype == jnp.float32
+
+
+@recurrence_columns.register_kernel("cuda", name="pallas", when=_is_float32, opt_in=True)
+def _pallas_recurrence(a: Array, b: Array) -> Array:
+    from ._pallas import recurrence
+
+    return recurrence(a, b)
+
+
 @recurrence_columns.register_jvp
 def _(tangents: tuple[Array, Array], h: Array, a: Array, b: Array) -> Array:
     da, db = tangents
@@ -143,6 +154,13 @@ def recurrence_columns_backward(a: Array, h: Array, dh: Array) -> tuple[Array, A
 recurrence_columns_backward.register_kernel("cpu", name="single_pass", when=_is_uniform)(
     cpu_kernel("_scanning_numba:recurrence_backward", _strip_tasks, dtypes=FLOATS)
 )
+
+
+@recurrence_columns_backward.register_kernel("cuda", name="pallas", when=_is_float32, opt_in=True)
+def _(a: Array, h: Array, dh: Array) -> tuple[Array, Array]:
+    db = jnp.flip(_pallas_recurrence(_before(jnp.flip(a, -2)), jnp.flip(dh, -2)), -2)
+    return db * _before(h), db
+
 
 recurrence_columns.register_interface(jd.interfaces.Cost, lambda a, b: 2 * a.size)
 recurrence_columns_backward.register_interface(jd.interfaces.Cost, lambda a, h, dh: 3 * a.size)

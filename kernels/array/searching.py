@@ -10,10 +10,10 @@ import numpy as np
 import jdispatch as jd
 
 from .._tuning import GRAIN, task_count
-from ._rows import NUMBERS, comparisons, cpu_kernel, has_rows, is_narrow, row_tasks, widened
+from ._rows import NUMBERS, comparisons, converted, cpu_kernel, has_rows, is_convertible, row_tasks
 
 Array = jax.Array
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_INTEGERS = ("uint8", "int32", "int64")
 
 
 @jd.op(
@@ -41,9 +41,13 @@ def _search_tasks(sorted: Any, values: Any, right: bool) -> int:
     return task_count(8 * values.size, values.size, max(GRAIN, 2 * sorted.size))
 
 
-@count_before.register_kernel("cpu", name="widened", when=lambda x, values, _: is_narrow(values))
+def _are_convertible(sorted: Any, values: Any, right: bool) -> bool:
+    return sorted.dtype == values.dtype and is_convertible(values)
+
+
+@count_before.register_kernel("cpu", name="converted", when=_are_convertible)
 def _(sorted: Array, values: Array, right: bool) -> Array:
-    return count_before(widened(sorted), widened(values), right)
+    return count_before(converted(sorted), converted(values), right)
 
 
 count_before.register_kernel(

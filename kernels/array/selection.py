@@ -10,13 +10,13 @@ import jdispatch as jd
 from ._rows import (
     FLOATS,
     comparisons,
+    converted,
     cpu_kernel,
     has_rows,
-    is_narrow,
+    is_convertible,
     resolve_axis,
     row_tasks,
     take,
-    widened,
 )
 from .sorting import argsort_rows, sort_rows
 
@@ -90,9 +90,21 @@ top_k.register_kernel("cpu", name="threshold", when=lambda x, k: k > 0 and has_r
 )
 
 
-@top_k.register_kernel("cpu", name="widened", when=is_narrow)
+@top_k.register_kernel("cpu", name="converted", when=is_convertible)
 def _(x: Array, k: int) -> tuple[Array, Array]:
-    _, indices = top_k(widened(x), k)
+    _, indices = top_k(converted(x), k)
+    return take(x, indices), indices
+
+
+def _fits_a_block(x: Any, k: int) -> bool:
+    return x.dtype == jnp.float32 and 0 < k <= 128 and has_rows(x)
+
+
+@top_k.register_kernel("cuda", name="pallas", when=_fits_a_block, opt_in=True)
+def _(x: Array, k: int) -> tuple[Array, Array]:
+    from ._pallas import top_k_positions
+
+    indices = top_k_positions(x, k)
     return take(x, indices), indices
 
 

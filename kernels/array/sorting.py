@@ -9,13 +9,13 @@ import jdispatch as jd
 
 from ._rows import (
     comparisons,
+    converted,
     cpu_kernel,
     has_rows,
-    is_narrow,
+    is_convertible,
     resolve_axis,
     row_tasks,
     take,
-    widened,
 )
 
 Array = jax.Array
@@ -41,7 +41,7 @@ sort_rows.register_kernel("cpu", name="network", when=has_rows)(
 )
 
 
-@sort_rows.register_kernel("cpu", name="widened", when=is_narrow)
+@sort_rows.register_kernel("cpu", name="converted", when=is_convertible)
 def _(x: Array) -> Array:
     return take(x, argsort_rows(x))
 
@@ -72,9 +72,9 @@ argsort_rows.register_kernel("cpu", name="network", when=has_rows)(
 )
 
 
-@argsort_rows.register_kernel("cpu", name="widened", when=is_narrow)
+@argsort_rows.register_kernel("cpu", name="converted", when=is_convertible)
 def _(x: Array, descending: bool) -> Array:
-    return argsort_rows(widened(x), descending)
+    return argsort_rows(converted(x), descending)
 
 
 @jd.op("array::unique(Tensor x, int size, Scalar? fill_value=None) -> Tensor", composite=True)
