@@ -1,0 +1,122 @@
+"""Random operators, and the context that gives them their keys."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jdispatch as jd
+
+from .arguments import LIKE_OPTIONS, OPTIONS, PLACEMENT, Ints
+from .dtypes import COMPLEX, FLOAT, cast, given_or, require, widen
+
+
+@dataclasses.dataclass
+class _Stream:
+    key: Array
+    trace: Any  # The transformation that was running when the context opened.
+    draws: int = 0
+
+
+_stream: contextvars.ContextVar[_Stream | None] = contextvars.ContextVar("stream", default=None)
+
+# Differentiation runs a function once for one result. Every other transformation may reuse what it
+# traced, for later calls, loop steps or batch elements, and a draw would then repeat.
+_RUN_ONCE = ("JVPTrace", "LinearizeTrace")
+
+
+def _current_trace() -> Any:
+    with jax.extend.core.take_current_trace() as trace:
+        return trace
+
+
+@contextlib.contextmanager
+def random_key(key: Array) -> Iterator[None]:
+    """Let the random `aten` operators in the block draw from `key`, each draw a different one.
+
+    Open it inside any `jit`, `vmap` or loop body, with a key that is passed in.
+    """
+    is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
+    if not (jnp.ndim(key) == 0 if is_typed else jnp.ndim(key) == 1 and key.dtype == np.uint32):
+        raise jd.ArgumentError(f"random_key needs one key, such as jax.random.key(0), not {key!r}")
+    token = _stream.set(_Stream(key, _current_trace()))
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
+def _next_key(name: str) -> Array:
+    stream = _stream.get()
+    if stream is None:
+        raise jd.ArgumentError(
+            f"aten::{name} needs a key: call it inside `with random_key(key):`, "
+            "from jdispatch_kernels.aten"
+        )
+    trace = _current_trace()
+    while trace is not stream.trace and type(trace).__name__ in _RUN_ONCE:
+        trace = trace.parent_trace
+    if trace is not stream.trace:
+        raise jd.ArgumentError(
+            f"aten::{name} draws inside a `jit`, `scan`, `while_loop`, `vmap` or the like that was "
+            "entered after `random_key` opened, so its numbers would repeat. Pass a key in and "
+            "open `with random_key(key):` inside."
+        )
+    stream.draws += 1
+    return jax.random.fold_in(stream.key, stream.draws)
+
+
+def _uniform(key: Array, size: Ints, dtype: np.dtype) -> Array:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return jax.lax.complex(*jax.random.uniform(key, (2, *size), jnp.finfo(dtype).dtype))
+    return jax.random.uniform(key, size, dtype)
+
+
+def _define_distribution(name: str, sample: Callable[..., Array]) -> None:
+    @jd.op(f"aten::{name}(SymInt[] size, *, {OPTIONS}) -> Tensor", composite=True)
+    def sized(size: Ints, *, dtype: np.dtype | None, **placement: Any) -> Array:
+        dtype = given_or(dtype, np.float32)
+        require(f"aten::{name}: `dtype`", dtype, FLOAT, COMPLEX)
+        return sample(_next_key(name), tuple(size), dtype)
+
+    @jd.op(f"aten::{name}_like(Tensor self, *, {LIKE_OPTIONS}) -> Tensor", composite=True)
+    def like(x: Array, *, dtype: np.dtype | None, **placement: Any) -> Array:
+        return sized(x.shape, dtype=given_or(dtype, x.dtype))
+
+
+_define_distribution("rand", _uniform)
+_define_distribution("randn", jax.random.normal)
+
+
+@jd.op(f"aten::randperm(SymInt n, *, ScalarType? dtype=4, {PLACEMENT}) -> Tensor", composite=True)
+def randperm(n: int, *, dtype: np.dtype | None, **placement: Any) -> Array:
+    if n < 0:
+        raise jd.ArgumentError(f"aten::randperm: `n` must not be negative, but is {n}")
+    order = jax.random.permutation(_next_key("randperm"), n)
+    return cast(order, given_or(dtype, np.int64))
+
+
+@jd.op(
+    "aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)", composite=True
+)
+def native_dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
+    if not 0 <= p <= 1:
+        raise jd.ArgumentError(f"the dropout probability must be from 0 to 1, but is {p}")
+    if train is False or p == 0:
+        return jnp.asarray(x), jnp.ones(jnp.shape(x), bool)
+    require("aten::native_dropout: `input`", x.dtype, FLOAT, COMPLEX)
+    keep = jax.random.bernoulli(_next_key("native_dropout"), np.float32(1 - p), x.shape)
+    wide = widen(x)
+    return cast(wide * cast(keep, wide.dtype) * (0 if p == 1 else 1 / (1 - p)), x.dtype), keep
+
+
+@jd.op("aten::dropout(Tensor input, float p, bool train) -> Tensor", composite=True)
+def dropout(x: Array, p: float, train: bool) -> Array:
+    return native_dropout(x, p, train)[0]
