@@ -215,6 +215,10 @@ def _up_to(builder: Any, count: Any, width: int) -> tuple[Any, Callable[[], Any]
     return is_full, lambda: _first_lanes(builder, count, width)
 
 
+def emit_load_first(builder: Any, address: Any, count: Any, rest: Any) -> Any:
+    return _load_part(builder, address, *_up_to(builder, count, rest.type.count), rest)
+
+
 def emit_store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
     _store_part(builder, address, *_up_to(builder, count, value.type.count), value)
 
@@ -230,7 +234,7 @@ def load_first(typing: Any, array: Any, position: Any, count: Any, rest: Any) ->
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         _, others = _as_vectors(context, builder, (vector, rest), (None, arguments[3]))
         address = _address(context, builder, signature, arguments, others.type)
-        return _load_part(builder, address, *_up_to(builder, arguments[2], vector.count), others)
+        return emit_load_first(builder, address, arguments[2], others)
 
     return vector(array, types.intp, types.intp, rest), generate
 

@@ -31,10 +31,11 @@ _building = threading.RLock()
 
 
 def numba_kernel(
-    fn: Callable[..., None] | str | None = None,
+    fn: Callable[..., Any] | str | None = None,
     per_row: bool = False,
     *,
     tasks: Callable[..., int] | None = None,
+    specialize: Callable[..., tuple[Any, ...]] | None = None,
     zeroed: bool = True,
     fastmath: bool | Iterable[str] | None = None,
     boundscheck: bool | None = None,
@@ -49,6 +50,9 @@ def numba_kernel(
         per_row: Call it for each element of the batch axes, on XLA's thread pool.
         tasks: Gets the arguments as `when` does and returns a count. The function is called that
             many times on the thread pool, with the task's number and the count in front.
+        specialize: Gets the arguments as `when` does and returns a tuple of plain values. `fn` is
+            then a factory that takes them and returns the kernel, in which they are compile-time
+            constants. Each distinct tuple costs one compilation.
         zeroed: Whether outputs arrive zeroed. Turn it off if every element is written.
         fastmath: As for `numba.njit`. Off by default.
         boundscheck: Whether an index out of range raises. On by default.
@@ -56,13 +60,14 @@ def numba_kernel(
     """
     if per_row and tasks is not None:
         raise RegistrationError("a Numba kernel takes `per_row` or `tasks`, not both")
-    if tasks is not None and not callable(tasks):
-        raise RegistrationError(f"`tasks` must be a function of the arguments, not {tasks!r}")
+    for name, rule in {"tasks": tasks, "specialize": specialize}.items():
+        if rule is not None and not callable(rule):
+            raise RegistrationError(f"`{name}` must be a function of the arguments, not {rule!r}")
     options = _options(fastmath=fastmath, boundscheck=boundscheck)
     allowed = None if dtypes is None else tuple(map(np.dtype, dtypes))
 
-    def decorate(fn: Callable[..., None] | str) -> NumbaKernel:
-        return NumbaKernel(fn, per_row, tasks, zeroed, options, allowed)
+    def decorate(fn: Callable[..., Any] | str) -> NumbaKernel:
+        return NumbaKernel(fn, per_row, tasks, specialize, zeroed, options, allowed)
 
     return decorate if fn is None else decorate(fn)
 
@@ -102,6 +107,7 @@ class NumbaKernel(ForeignKernel):
     source: Any
     per_row: bool
     tasks: Callable[..., int] | None
+    specialize: Callable[..., tuple[Any, ...]] | None
     zeroed: bool
     options: dict[str, Any]
     dtypes: tuple[np.dtype, ...] | None
@@ -110,7 +116,7 @@ class NumbaKernel(ForeignKernel):
 
     def __post_init__(self) -> None:
         is_name = isinstance(self.source, str) and re.fullmatch(r"[\w.]+:\w+", self.source)
-        if not is_name:
+        if not is_name and self.specialize is None:
             self.function = _python_function(self.source)
 
     def check(self, schema: Schema) -> None:
@@ -131,7 +137,8 @@ class NumbaKernel(ForeignKernel):
 
     def fingerprint(self) -> str:
         source = self._resolved() if _has_numba() else self.source
-        return fingerprint((source, self.per_row, self.tasks, self.zeroed, self.options))
+        rules = self.per_row, self.tasks, self.specialize
+        return fingerprint((source, *rules, self.zeroed, self.options))
 
     def refusal(self, call: KernelCall) -> str | None:
         if not _has_numba():
@@ -160,7 +167,7 @@ class NumbaKernel(ForeignKernel):
         label = host.label(call, "Numba")
         numbers = np.array([chunks, *arranger.numbers], np.int64)
         attributes = {"label": label, "numbers": numbers}
-        target = self._target(call.schema, layout, label)
+        target = self._target(call, layout, label)
         return frame.emit(target, operands, attributes, zeroed=self.zeroed, copies=copies)
 
     def _split(self, frame: HostCall) -> tuple[Any, int, Any]:
@@ -186,7 +193,7 @@ class NumbaKernel(ForeignKernel):
         return rows, chunks, chunks
 
     def _resolved(self) -> Any:
-        if self.function is not None:
+        if not isinstance(self.source, str):
             return self.source
         module, _, name = self.source.partition(":")
         try:
@@ -194,11 +201,12 @@ class NumbaKernel(ForeignKernel):
         except (ImportError, AttributeError) as error:
             raise RegistrationError(f"can't load the kernel {self.source!r}: {error}") from error
 
-    def _target(self, schema: Schema, layout: Layout, label: str) -> str:
+    def _target(self, call: KernelCall, layout: Layout, label: str) -> str:
         """The name of the handler for `layout`, compiled or loaded if it is new to the process."""
         source = self._resolved()
-        function = _python_function(source)
-        digest = fingerprint((source, self.options, repr(layout)))
+        args, kwargs = split_arguments(call.schema, call.arguments)
+        constants = None if self.specialize is None else self.specialize(*args, **kwargs)
+        digest = fingerprint((source, constants, self.options, repr(layout)))
         name = f"jdispatch_numba_{digest[:32]}"
         with _building:
             if not xla_abi.is_registered(name, "cpu"):
@@ -210,7 +218,9 @@ class NumbaKernel(ForeignKernel):
                 else:
                     from jdispatch.foreign.numba_compile import compile_handler
 
-                    dataclasses.replace(self, source=function).check(schema)
+                    source = source if constants is None else source(*constants)
+                    function = _python_function(source)
+                    dataclasses.replace(self, source=function, specialize=None).check(call.schema)
                     code = compile_handler(source, self.options, layout, label)
                     if code.process_state is None:
                         artifacts.store("numba", key, code.to_bytes())
