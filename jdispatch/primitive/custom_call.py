@@ -83,21 +83,25 @@ def _lower_on_one_device(
             "a kernel with side effects can't run in a `shard_map` that leaves some mesh axes "
             "automatic; make every axis manual, or call it outside"
         )
-    mesh = jax.sharding.AbstractMesh((devices,), ("devices",))
+    axes = jax.sharding.get_abstract_mesh().shape or {"devices": devices}
+    types = (jax.sharding.AxisType.Auto,) * len(axes)
+    mesh = jax.sharding.AbstractMesh(tuple(axes.values()), tuple(axes), types)
 
-    def on_device(*operands: Any) -> list[jax.Array]:
-        results = jax.lax.cond(
-            jax.lax.axis_index("devices") == 0,
-            lambda: call(*operands),
-            lambda: [jnp.zeros(result.shape, result.dtype) for result in call.results],
+    # With tokens about, XLA miscompiles a conditional here, and a constant: hence a loop of one
+    # turn or none, with everything passed in.
+    def on_device(pending: jax.Array, zeros: list[jax.Array], operands: Any) -> list[jax.Array]:
+        _, results = jax.lax.while_loop(
+            lambda state: state[0][0], lambda state: (~state[0], call(*operands)), (pending, zeros)
         )
         return [result[None] for result in results]
 
     def once(*operands: Any) -> list[jax.Array]:
+        each, whole = jax.P(mesh.axis_names), jax.P()
         mapped = jax.shard_map(
-            on_device, in_specs=jax.P(), out_specs=jax.P("devices"), check_vma=False
+            on_device, mesh=mesh, in_specs=(each, whole, whole), out_specs=each, check_vma=False
         )
-        return [result[0] for result in mapped(*operands)]
+        zeros = [jnp.zeros(result.shape, result.dtype) for result in call.results]
+        return [result[0] for result in mapped(jnp.arange(devices) == 0, zeros, operands)]
 
     with jax.sharding.use_abstract_mesh(mesh):
         whole = [compat.result_aval(aval.shape, aval.dtype, ()) for aval in ctx.avals_in]
