@@ -1,3 +1,3 @@
 """The `nn` namespace: neural-network operators with tuned kernels."""
 
-from . import attention, losses, normalization  # noqa: F401
+from . import attention, depthwise, embedding, losses, nms, normalization, pooling  # noqa: F401
