@@ -14,6 +14,8 @@ from typing import Any
 
 import jax
 
+from jdispatch.foreign import shutdown
+
 METADATA_EXTENSION = 1
 _ERROR_CODE_UNKNOWN = 2
 _HEADER = [("struct_size", c_size_t), ("extension_start", c_void_p)]
@@ -165,6 +167,8 @@ def register_target(name: str, platform: str, **handlers: Any) -> None:
             capsules = {stage: jax.ffi.pycapsule(handler) for stage, handler in handlers.items()}
             jax.ffi.register_ffi_target(name, capsules, platform=xla_platform(platform))
             _registered[name, platform] = handlers
+            if platform == "cpu":
+                shutdown.wait_at_exit()
 
 
 def is_registered(name: str, platform: str) -> bool:
