@@ -1,0 +1,69 @@
+"""Row-sparse values, such as the gradient of an embedding table."""
+
+import dataclasses
+import operator
+
+import jax
+import jax.numpy as jnp
+
+from jdispatch.errors import ShapeError
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class SelectedRows:
+    """An array of `height` rows that is zero except that row `rows[i]` holds `values[i]`.
+
+    Repeated rows add up. Rows outside `range(height)` count for nothing, so they can pad `rows`
+    to a fixed length.
+    """
+
+    rows: jax.Array
+    values: jax.Array
+    height: int
+
+    def __init__(self, rows: jax.Array, values: jax.Array, height: int) -> None:
+        rows, values, height = jnp.asarray(rows), jnp.asarray(values), operator.index(height)
+        if rows.ndim != 1 or not jnp.issubdtype(rows.dtype, jnp.integer):
+            raise ShapeError(
+                f"SelectedRows: `rows` is {rows.dtype}{list(rows.shape)}, "
+                "but must be a vector of integers"
+            )
+        if values.shape[:1] != rows.shape:
+            raise ShapeError(
+                f"SelectedRows: `values` has shape {list(values.shape)}, "
+                f"but must have one entry for each of the {rows.size} rows"
+            )
+        if height < 0:
+            raise ShapeError(f"SelectedRows: `height` is {height}, but can't be negative")
+        vars(self).update(rows=rows, values=values, height=height)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the dense array."""
+        return (self.height, *self.values.shape[1:])
+
+    def add_to(self, dense: jax.Array) -> jax.Array:
+        """`dense + self.to_dense()`, touching only the selected rows."""
+        if dense.shape != self.shape:
+            raise ShapeError(
+                f"SelectedRows: can't add rows of a {list(self.shape)} array "
+                f"to one of shape {list(dense.shape)}"
+            )
+        selected = jnp.asarray(dense).at[self.rows]
+        return selected.add(self.values, mode="drop", wrap_negative_indices=False)
+
+    def to_dense(self) -> jax.Array:
+        """The whole array."""
+        return self.add_to(jnp.zeros(self.shape, self.values.dtype))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, jax.Array]], int]:
+        names = ("rows", "values")
+        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], self.height
+
+    @classmethod
+    def tree_unflatten(cls, height: int, leaves: tuple[jax.Array, jax.Array]) -> "SelectedRows":
+        # Transformations put stacked arrays and placeholders here, which the checks would refuse.
+        self = object.__new__(cls)
+        vars(self).update(rows=leaves[0], values=leaves[1], height=height)
+        return self
