@@ -1,0 +1,131 @@
+"""Folds biases, batch norms, scalings and one activation into the convolution before them.
+
+The folding is itself traced, so gradients reach every parameter as it was saved.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jdispatch as jd
+from jdispatch.legacy import KernelSignature, OpDescription
+from jdispatch.paddle.operators import mapping
+
+# Each activation as `phi::fused_conv2d` takes it: the bounds to clip to, and whether to gate.
+_IDENTITY = (-math.inf, math.inf), False
+_ACTIVATIONS = {
+    "relu": ((0.0, math.inf), False),
+    "relu6": ((0.0, 6.0), False),
+    "hardswish": ((-math.inf, math.inf), True),
+}
+# Operators that are affine in their first input, and those that are also in their second.
+_AFFINE = ("add", "subtract", "multiply", "divide", "scale", "batch_norm", "dropout", "assign")
+_AFFINE_IN_EITHER = ("add", "subtract", "multiply")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Affine:
+    """An operator that is affine in the variable `name`, alike at every pixel."""
+
+    op: OpDescription
+    name: str
+    others: Mapping[str, jax.Array]
+
+    def __call__(self, value: jax.Array) -> jax.Array:
+        (result,) = mapping.run(self.op, {**self.others, self.name: value}).values()
+        return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """A convolution of channels-last images, with what has been folded into it so far."""
+
+    x: jax.Array
+    filter: jax.Array
+    settings: tuple[Any, ...]
+    """Strides, paddings, dilations and groups."""
+    spread: tuple[int, int] = (1, 1)
+    """The block of pixels that a transposed convolution makes of each pixel."""
+    before: tuple[_Affine, ...] = ()
+    activation: tuple[tuple[float, float], bool] | None = None
+    after: tuple[_Affine, ...] = ()
+
+    @classmethod
+    def start(
+        cls, op: OpDescription, signature: KernelSignature, operands: Mapping[str, jax.Array]
+    ) -> "Convolution | None":
+        """The convolution that `op` describes, if it is one that can be fused."""
+        if signature.name not in ("conv2d", "conv2d_transpose") or len(op.inputs) != 2:
+            return None
+        x, filter = (operands[op.inputs[slot][0]] for slot in signature.inputs)
+        # The plain operator checks the description now, so that an error names the right step.
+        jax.eval_shape(lambda values: mapping.run(op, values), operands)
+        get = op.attributes.get
+        strides, paddings = tuple(get("strides", (1, 1))), tuple(get("paddings", (0, 0)))
+        dilations, groups = tuple(get("dilations", (1, 1))), get("groups", 1)
+        if len(paddings) == 2:
+            paddings = paddings[0], paddings[0], paddings[1], paddings[1]
+        if get("padding_algorithm", "EXPLICIT") != "EXPLICIT" or x.dtype != jnp.float32:
+            return None
+        if signature.name == "conv2d":
+            return cls(x, filter, (strides, paddings, dilations, groups))
+        resized = any((*paddings, *get("output_padding", ()), *get("output_size", ())))
+        if resized or (filter.shape[2:], dilations, groups) != (strides, (1, 1), 1):
+            return None
+        # Windows that just touch: a 1x1 convolution makes all the pixels of a window at once.
+        filter = filter.transpose(2, 3, 1, 0).reshape(-1, len(filter), 1, 1)
+        return cls(x, filter, ((1, 1), paddings, dilations, 1), strides)
+
+    @property
+    def _per_channel(self) -> tuple[int, ...]:
+        return 1, len(self.filter) // math.prod(self.spread), 1, 1
+
+    def followed_by(
+        self, op: OpDescription, signature: KernelSignature, name: str, others: Mapping[str, Any]
+    ) -> "Convolution | None":
+        """This and then `op`, which reads it as `name`; None if that can't be folded in."""
+        kind = signature.base_name
+        slots = signature.inputs[: 2 if kind in _AFFINE_IN_EITHER else 1]
+        if all(op.inputs.get(slot) != (name,) for slot in slots):
+            return None
+        if kind in _ACTIVATIONS and self.activation is None:
+            return dataclasses.replace(self, activation=_ACTIVATIONS[kind])
+        if kind not in _AFFINE or op.attributes.get("data_layout", "NCHW") != "NCHW":
+            return None
+        step = _Affine(op, name, others)
+        probe = jax.ShapeDtypeStruct(self._per_channel, jnp.float32)
+        result = jax.eval_shape(lambda value: step(value), probe)
+        if (result.shape, result.dtype) != (probe.shape, probe.dtype):
+            return None
+        if self.activation is None:
+            return dataclasses.replace(self, before=(*self.before, step))
+        return dataclasses.replace(self, after=(*self.after, step))
+
+    def run(self) -> jax.Array:
+        affine = jnp.concatenate([*self._folded(self.before), *self._folded(self.after)])
+        affine = jnp.tile(affine.reshape(4, -1), (1, math.prod(self.spread)))
+        activation = self.activation or _IDENTITY
+        y = jd.ops.phi.fused_conv2d(self.x, self.filter, affine, *self.settings, *activation)
+        if self.spread == (1, 1):
+            return y
+        (batch, rows, columns, _), (down, across) = y.shape, self.spread
+        blocks = y.reshape(batch, rows, columns, down, across * self._per_channel[1])
+        return blocks.swapaxes(2, 3).reshape(
+            batch, rows * down, columns * across, self._per_channel[1]
+        )
+
+    def _folded(self, steps: tuple[_Affine, ...]) -> tuple[jax.Array, jax.Array]:
+        """The gain and the shift of `steps` in a row: their slope and their value at zero."""
+
+        def chain(value: jax.Array) -> jax.Array:
+            for step in steps:
+                value = step(value)
+            return value
+
+        zeros, ones = (jnp.full(self._per_channel, n, jnp.float32) for n in (0, 1))
+        shift, gain = jax.jvp(chain, (zeros,), (ones,))
+        return gain, shift

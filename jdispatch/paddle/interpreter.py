@@ -1,0 +1,136 @@
+"""Runs a program's steps while JAX traces, with its images channels-last."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+import jdispatch as jd
+from jdispatch.errors import DispatchError, ShapeError
+from jdispatch.legacy import KernelSignature, OpDescription
+from jdispatch.paddle.fusion import Convolution
+from jdispatch.paddle.operators import mapping
+from jdispatch.paddle.planning import Step, names
+
+# Operators of `phi`, by how they take channels-last images.
+_WINDOWED = {
+    "conv2d": "data_format",
+    "conv2d_transpose": "data_format",
+    "pool2d": "data_format",
+    "interpolate_nearest": "data_layout",
+}
+_LAYOUT_ATTRIBUTES = {**_WINDOWED, "batch_norm": "data_layout"}
+_UNARY = {
+    "assign", "cast", "dropout", "gelu", "hardsigmoid", "hardswish", "relu", "relu6", "scale",
+    "sigmoid", "swish", "tanh",
+}  # fmt: skip
+_BINARY = {"add", "subtract", "multiply", "divide"}
+_TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+def interpret(
+    steps: Sequence[Step], values: Mapping[str, Any], outputs: Sequence[str]
+) -> tuple[jax.Array, ...]:
+    """The values of `outputs`, from those of the inputs and parameters."""
+    variables = _Variables(values)
+    for step in steps:
+        try:
+            variables.run(step)
+        except DispatchError as error:
+            error.add_note(f"in {_describe(step.op)}")
+            raise
+        except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
+            raise ShapeError(f"{_describe(step.op)} can't take its inputs: {error}") from error
+    return tuple(variables.saved(name) for name in outputs)
+
+
+def _describe(op: OpDescription) -> str:
+    return f"Paddle's {op.type}({', '.join(names(op.inputs))}) -> {', '.join(names(op.outputs))}"
+
+
+class _Variables:
+    """Each variable is as the program has it, or channels-last, or a convolution yet to be run.
+
+    XLA moves no transpose across a broadcast or a custom call, so the layout is carried from
+    operator to operator here, and undone only for an operator that needs the saved one.
+    """
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._saved = dict(values)
+        self._last: dict[str, jax.Array | Convolution] = {}
+
+    def saved(self, name: str) -> jax.Array:
+        if name not in self._saved:
+            self._saved[name] = self._channels_last(name).transpose(_TO_FIRST)
+        return self._saved[name]
+
+    def run(self, step: Step) -> None:
+        op = step.op
+        signature = mapping.signature(op)
+        if step.concrete:
+            operands = self._saved_inputs(op)
+            with jax.ensure_compile_time_eval():
+                self._saved |= mapping.run(op, operands)
+        elif not (self._fuse(step, signature) or self._run_channels_last(op, signature)):
+            self._saved |= mapping.run(op, self._saved_inputs(op))
+
+    def _saved_inputs(self, op: OpDescription, but: Sequence[str] = ()) -> dict[str, jax.Array]:
+        return {name: self.saved(name) for name in names(op.inputs) if name not in but}
+
+    def _rank(self, name: str) -> int:
+        return 4 if name in self._last else self._saved[name].ndim
+
+    def _channels_last(self, name: str, axis: int = -1) -> jax.Array:
+        if name not in self._last:
+            return jd.ops.phi.align(self._saved[name], 4, axis).transpose(_TO_LAST)
+        value = self._last[name]
+        if isinstance(value, Convolution):
+            value = self._last[name] = value.run()
+        return value
+
+    def _fuse(self, step: Step, signature: KernelSignature) -> bool:
+        """Folds the step into the convolution that it alone reads, if it can be."""
+        for name in names(step.op.inputs):
+            pending = self._last.get(name)
+            if name in step.sole_reader_of and isinstance(pending, Convolution):
+                others = self._saved_inputs(step.op, but=[name])
+                longer = pending.followed_by(step.op, signature, name, others)
+                if longer is not None:
+                    self._last |= dict.fromkeys(_results(step.op, signature), longer)
+                return longer is not None
+        return False
+
+    def _run_channels_last(self, op: OpDescription, signature: KernelSignature) -> bool:
+        """Runs `op` on channels-last images, if it can and that saves a transpose."""
+        kind, axis = signature.base_name, op.attributes.get("axis", -1)
+        slots = signature.inputs[: 2 if kind in _BINARY else 1]
+        images = [name for slot in slots for name in op.inputs.get(slot, ())]
+        if kind not in _WINDOWED and self._last.keys().isdisjoint(images):
+            return False
+        ranks = {self._rank(name) for name in images}
+        changes: dict[str, Any] = {}
+        if kind in _LAYOUT_ATTRIBUTES and ranks == {4}:
+            if op.attributes.get(_LAYOUT_ATTRIBUTES[kind], "NCHW") != "NCHW":
+                return False
+            changes[_LAYOUT_ATTRIBUTES[kind]] = "NHWC"
+        elif kind == "concat" and ranks == {4} and signature.attributes == ("axis",):
+            if op.attributes.get("axis") not in range(-4, 4) or "axis" in op.inputs:
+                return False
+            changes["axis"] = _TO_FIRST[axis]
+        elif not (kind in _UNARY or (kind in _BINARY and max(ranks) == 4)):
+            return False
+        if any(name in images for slot in op.inputs.keys() - slots for name in op.inputs[slot]):
+            return False  # One variable would be needed in both layouts.
+
+        operands = self._saved_inputs(op, but=images)
+        operands |= {n: self._channels_last(n, axis if kind in _BINARY else -1) for n in images}
+        turned = OpDescription(op.type, op.inputs, {**op.attributes, **changes}, op.outputs)
+        if started := Convolution.start(turned, signature, operands):
+            self._last |= dict.fromkeys(_results(op, signature), started)
+        else:
+            self._last |= mapping.run(turned, operands)
+        return True
+
+
+def _results(op: OpDescription, signature: KernelSignature) -> tuple[str, ...]:
+    return op.outputs.get(signature.outputs[0], ())

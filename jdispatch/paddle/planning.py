@@ -1,0 +1,69 @@
+"""What can be settled about a program before it sees any input."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+
+from jdispatch.errors import DispatchError, NotRegisteredError
+from jdispatch.legacy import DeprecatedOperatorError, OpDescription, UnsupportedError
+from jdispatch.paddle.operators import check_unread_attributes, mapping
+from jdispatch.paddle.program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    op: OpDescription
+    concrete: bool
+    """Whether it is shape arithmetic, which is computed while tracing."""
+    sole_reader_of: frozenset[str]
+    """The inputs that nothing else reads."""
+
+
+def names(slots: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    """Every variable in `slots`."""
+    return (name for slot in slots.values() for name in slot)
+
+
+def plan(program: Program) -> tuple[list[Step], set[str]]:
+    """The steps, and the parameters that are sizes rather than weights."""
+    readers = collections.Counter(name for op in program.ops for name in names(op.inputs))
+    readers.update(program.outputs)
+    _check_supported(program, readers)
+
+    # Shape arithmetic depends on no input's values, and ends in an operator's attribute.
+    known = {name for name, type in program.parameters.items() if type.dtype.kind in "iu"}
+    for op in program.ops:
+        if op.type == "shape" or known.issuperset(names(op.inputs)):
+            known.update(names(op.outputs))
+    needed: set[str] = set()
+    steps = []
+    for op in reversed(program.ops):
+        concrete = not needed.isdisjoint(names(op.outputs))
+        slots = op.inputs if concrete and op.type != "shape" else mapping.signature(op).attributes
+        needed |= known & {name for slot in slots for name in op.inputs.get(slot, ())}
+        alone = frozenset(name for name in names(op.inputs) if readers[name] == 1)
+        steps.append(Step(op, concrete, alone))
+    return steps[::-1], needed & program.parameters.keys()
+
+
+def _check_supported(program: Program, readers: Mapping[str, int]) -> None:
+    refusals: collections.Counter[tuple[str, str]] = collections.Counter()
+    for op in program.ops:
+        try:
+            check_unread_attributes(op)
+            computed = mapping.signature(op).outputs
+            for slot, written in op.outputs.items():
+                if slot not in computed and any(name in readers for name in written):
+                    raise UnsupportedError(f"its output `{slot}` is used, but is not computed")
+        except DispatchError as error:
+            absent = isinstance(error, NotRegisteredError)
+            why = (
+                "no operator"
+                if absent and not isinstance(error, DeprecatedOperatorError)
+                else error
+            )
+            refusals[op.type, str(why)] += 1
+    if refusals:
+        lines = [f"  {type} ({count}x): {why}" for (type, why), count in sorted(refusals.items())]
+        advice = "To add one, define it in `phi` or map it on `jdispatch.paddle.mapping`."
+        raise UnsupportedError("\n".join(["the model has unsupported operators:", *lines, advice]))

@@ -1,0 +1,80 @@
+"""Checks and layouts that several of Paddle's operators share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+
+import jdispatch as jd
+
+aten = jd.ops.aten
+
+Ints = Sequence[int]
+Pads = tuple[tuple[int, int], ...]
+
+
+def composite(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    return jd.op(f"phi::{schema}", composite=True)
+
+
+def one_of(name: str, value: str, *allowed: str) -> str:
+    if value not in allowed:
+        raise jd.ArgumentError(f"`{name}` is {value!r}, but must be one of {', '.join(allowed)}")
+    return value
+
+
+def positive_pair(name: str, values: Ints) -> tuple[int, int]:
+    if len(values) != 2 or min(values) < 1:
+        raise jd.ArgumentError(f"`{name}` is {list(values)}, but must be two positive integers")
+    return values[0], values[1]
+
+
+def axis_index(name: str, axis: int, rank: int) -> int:
+    """`axis` counted from the front. A scalar passes for a vector."""
+    rank = max(rank, 1)
+    if not -rank <= axis < rank:
+        raise jd.ShapeError(f"`{name}` is {axis}, but there are only {rank} axes")
+    return axis % rank
+
+
+def is_channels_last(data_format: str) -> bool:
+    return one_of("data_format", data_format, "NCHW", "NHWC", "AnyLayout") == "NHWC"
+
+
+def channels_first(images: Array) -> Array:
+    return images.transpose(0, 3, 1, 2)
+
+
+def channels_last(images: Array, data_format: str = "NCHW") -> Array:
+    """A batch of images in NHWC. XLA cancels the transposes where two meet."""
+    if images.ndim != 4:
+        raise jd.ShapeError(f"the input has shape {list(images.shape)}, but must have 4 axes")
+    return images if is_channels_last(data_format) else images.transpose(0, 2, 3, 1)
+
+
+def in_format(images: Array, data_format: str) -> Array:
+    """Undoes `channels_last`."""
+    return images if is_channels_last(data_format) else channels_first(images)
+
+
+def pads(algorithm: str, paddings: Ints, sizes: Ints, window: Ints, strides: Ints) -> Pads:
+    """The padding before and after the rows, then the columns."""
+    if one_of("padding_algorithm", algorithm, "EXPLICIT", "SAME", "VALID") == "VALID":
+        return (0, 0), (0, 0)
+    if algorithm == "SAME":
+        totals = [max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(sizes, window, strides)]
+        return tuple((total // 2, total - total // 2) for total in totals)
+    if len(paddings) not in (2, 4) or min(paddings) < 0:
+        raise jd.ArgumentError(
+            f"`paddings` is {list(paddings)}, but must be 2 or 4 integers, none negative"
+        )
+    sides = paddings if len(paddings) == 4 else [side for side in paddings for _ in range(2)]
+    return (sides[0], sides[1]), (sides[2], sides[3])
+
+
+def pad(images: Array, amounts: Pads, value: float = 0) -> Array:
+    """Pads the rows and columns of NHWC images; a negative amount crops."""
+    rows, columns = amounts
+    if not any(rows + columns):
+        return images
+    return aten.constant_pad_nd(images, [0, 0, *columns, *rows], value)

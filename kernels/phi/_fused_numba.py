@@ -1,0 +1,144 @@
+"""The Numba kernel of `phi::fused_conv2d`, dense or depthwise.
+
+A unit of work is one panel of output channels over a share of the rows. It transposes its own
+weights, and copies bands of the input into a padded buffer, so that no tile meets a border.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+import jdispatch as jd
+
+from .._simd import LANES, load_first, splat, store
+from .._tuning import share
+from ..nn._tiles import transpose
+from ._fused_tile import HALF, PANEL, PIXELS, tile
+
+Ints = Sequence[int]
+# Transposing a panel's weights costs what a few pixels do, so a unit should have many more.
+UNIT_PIXELS = 128
+# A band of this many numbers stays in the second-level cache.
+BAND = 1 << 16
+
+
+@jd.numba_helper
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + LANES, np.float32)
+    skip = -np.intp(memory.ctypes.data) // 4 % LANES
+    return memory[skip : skip + size]
+
+
+@jd.numba_helper(inline=True)
+def _zero(array: np.ndarray, start: int, stop: int) -> None:
+    """May also zero the rest of the last vector."""
+    for position in range(start, stop, LANES):
+        store(array, position, splat(array, 0))
+
+
+@jd.numba_helper
+def _pack(
+    weights: np.ndarray, filter: np.ndarray, affine: np.ndarray, first: int, width: int
+) -> None:
+    """A row of `weights` for each term, then for each row of `affine`, from channel `first` on."""
+    terms = filter.size // filter.shape[0]
+    if width < PANEL:
+        _zero(weights, 0, (terms + 4) * PANEL)
+    transpose((weights, 0, PANEL), (filter.reshape(-1), first * terms, terms), width, terms)
+    for row in range(4):
+        for channel in range(width):
+            weights[(terms + row) * PANEL + channel] = affine[row, first + channel]
+
+
+@jd.numba_helper
+def _stage_row(
+    band: np.ndarray,
+    at: int,
+    end: int,
+    x: np.ndarray,
+    start: int,
+    left: int,
+    count: int,
+    pitch: int,
+) -> None:
+    """Fills `band[at:end]` with `count` channels of a row of `x`, after `left` pixels of zeros."""
+    columns, channels = x.shape[-2:]
+    _zero(band, at, at + left * pitch)
+    at += left * pitch
+    runs, run = (1, columns * channels) if pitch == channels == count else (columns, count)
+    for column in range(runs):
+        for done in range(0, run, LANES):
+            value = load_first(x, start + column * channels + done, run - done, 0)
+            store(band, at + column * pitch + done, value)
+    _zero(band, at + columns * pitch, end)
+
+
+def convolve(
+    task: int, n_tasks: int, x: np.ndarray, filter: np.ndarray, affine: np.ndarray, strides: Ints,
+    paddings: Ints, dilations: Ints, groups: int, clip: Sequence[float], gated: bool,
+    out: np.ndarray,
+) -> None:  # fmt: skip
+    height, width, channels = x.shape[-3:]
+    out_height, out_width, out_channels = out.shape[-3:]
+    _, depth, window_height, window_width = filter.shape
+    depthwise = groups > 1
+    activation = np.float32(clip[0]), np.float32(clip[1]), gated
+    padding = paddings[0] + paddings[1] + paddings[2] + paddings[3]
+    staged = depthwise or padding > 0
+
+    # `pitch` numbers lie between two pixels of the source, and `row_pitch` between two rows.
+    pitch = channels
+    if depthwise:
+        pitch = HALF if channels <= HALF else min(-(-channels // LANES) * LANES, PANEL)
+    row_pitch = (width + paddings[2] + paddings[3]) * pitch
+    reach = (window_height - 1) * dilations[0] + 1
+    band_rows = min(max((BAND // row_pitch - reach) // strides[0] + 1, reach), out_height)
+    if not staged:
+        band_rows = BAND // (16 * out_width) + 1
+    band = _aligned(staged * ((band_rows - 1) * strides[0] + reach) * row_pitch + 2 * PANEL)
+    starts = np.empty(band_rows * out_width + PIXELS, np.intp)
+    offsets = np.empty(depth * window_height * window_width, np.intp)
+    weights = _aligned((offsets.size + 4) * PANEL)
+    for i in range(window_height):
+        for j in range(window_width):
+            place = i * dilations[0] * row_pitch + j * dilations[1] * pitch
+            for channel in range(depth):
+                offsets[(channel * window_height + i) * window_width + j] = place + channel
+
+    rows = out.size // (out_width * out_channels)
+    panels = -(-out_channels // PANEL)
+    parts = n_tasks
+    while parts > 1 and (parts > rows or parts * UNIT_PIXELS > rows * out_width):
+        parts //= 2
+    for unit in range(*share(task, n_tasks, parts * panels)):
+        first = unit % panels * PANEL
+        count = min(PANEL, out_channels - first)
+        _pack(weights, filter, affine, first, count)
+        row, stop = share(unit // panels, parts, rows)
+        while row < stop:
+            image, top = divmod(row, out_height)
+            taken = min(band_rows, stop - row, out_height - top if staged else rows)
+            for i in range(staged * ((taken - 1) * strides[0] + reach)):
+                source_row, at = top * strides[0] - paddings[0] + i, i * row_pitch
+                if 0 <= source_row < height:
+                    start = (image * height + source_row) * width * channels + depthwise * first
+                    wanted = count if depthwise else channels
+                    _stage_row(band, at, at + row_pitch, x, start, paddings[2], wanted, pitch)
+                else:
+                    _zero(band, at, at + row_pitch)
+            for i in range(taken):
+                image, top = divmod(row + i, out_height)
+                source_row = i * strides[0] if staged else image * height + top * strides[0]
+                for j in range(out_width):
+                    starts[i * out_width + j] = source_row * row_pitch + j * strides[1] * pitch
+            pixels = taken * out_width
+            for spare in range(PIXELS):
+                starts[pixels + spare] = starts[0]
+            source = band if staged else x.reshape(-1)
+            for pixel in range(0, pixels, PIXELS):
+                position = (row * out_width + pixel) * out_channels + first
+                tile(
+                    source, starts, pixel, offsets, weights, depthwise, activation, out, position,
+                    out_channels, pixels - pixel, count,
+                )  # fmt: skip
+            row += taken

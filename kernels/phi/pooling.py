@@ -1,0 +1,131 @@
+"""Pooling and resizing of images."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jdispatch as jd
+
+from ._common import (
+    Ints,
+    Pads,
+    aten,
+    channels_first,
+    channels_last,
+    composite,
+    in_format,
+    one_of,
+    pad,
+    pads,
+    positive_pair,
+)
+
+
+@composite(
+    "pool2d(Tensor x, int[] ksize, str pooling_type, int[] strides=[1, 1], int[] paddings=[0, 0], "
+    'bool ceil_mode=False, bool exclusive=True, str data_format="NCHW", '
+    'bool global_pooling=False, bool adaptive=False, str padding_algorithm="EXPLICIT") -> Tensor'
+)
+def pool2d(
+    x: Array,
+    ksize: Ints,
+    pooling_type: str,
+    strides: Ints,
+    paddings: Ints,
+    ceil_mode: bool,
+    exclusive: bool,
+    data_format: str,
+    global_pooling: bool,
+    adaptive: bool,
+    padding_algorithm: str,
+) -> Array:
+    """The maximum or the mean of each window. With `adaptive`, `ksize` is the result's size."""
+    x = channels_last(x, data_format)
+    average = one_of("pooling_type", pooling_type, "max", "avg") == "avg"
+    if adaptive and not (average or global_pooling):
+        raise jd.ArgumentError(
+            "adaptive max pooling is refused: Paddle's kernel ignores `adaptive`"
+        )
+    if global_pooling or (adaptive and tuple(ksize) == (1, 1)):
+        return in_format((aten.mean if average else aten.amax)(x, [1, 2], True), data_format)
+    if adaptive:
+        means = aten._adaptive_avg_pool2d(channels_first(x), positive_pair("ksize", ksize))
+        return in_format(channels_last(means), data_format)
+
+    window, strides = positive_pair("ksize", ksize), positive_pair("strides", strides)
+    amounts = pads(padding_algorithm, paddings, x.shape[1:3], window, strides)
+    exact, counts = [], []
+    for size, length, stride, (before, after) in zip(x.shape[1:3], window, strides, amounts):
+        windows = (size + before + after - length + ceil_mode * (stride - 1)) // stride + 1
+        if windows < 1:
+            raise jd.ShapeError(f"`ksize` {list(ksize)} exceeds images of {list(x.shape[1:3])}")
+        starts = np.arange(windows) * stride - before
+        exact.append((before, int(starts[-1]) + length - size))
+        # Where the padding counts, Paddle takes that before the image for that after it.
+        low, high = (0, size) if exclusive else (-before, size + before)
+        counts.append(np.minimum(starts + length, high) - np.maximum(starts, low))
+    if not average:
+        return in_format(_window_maxima(x, window, strides, tuple(exact)), data_format)
+    padded = channels_first(pad(x, tuple(exact)))
+    sums = channels_last(aten.avg_pool2d(padded, window, strides, divisor_override=1))
+    return in_format(aten.div(sums, np.outer(*counts)[..., None].astype(x.dtype)), data_format)
+
+
+def _window_maxima(x: Array, window: Ints, strides: Ints, amounts: Pads) -> Array:
+    if all(after <= before <= length // 2 for (before, after), length in zip(amounts, window)):
+        # Even padding gives the same windows, and perhaps some more, without a padded copy.
+        rows, columns = (
+            (size + sum(amount) - length) // stride + 1
+            for size, amount, length, stride in zip(x.shape[1:3], amounts, window, strides)
+        )
+        before = [amount[0] for amount in amounts]
+        return jd.ops.nn.max_pool2d(x, window, strides, before)[:, :rows, :columns]
+    return jd.ops.nn.max_pool2d(pad(x, amounts, float(jnp.finfo(x.dtype).min)), window, strides)
+
+
+@composite(
+    'interpolate_nearest(Tensor x, int[] size=[], float[] scale=[], str data_layout="NCHW", '
+    "bool align_corners=True) -> Tensor"
+)
+def interpolate_nearest(
+    x: Array, size: Ints, scale: Sequence[float], data_layout: str, align_corners: bool
+) -> Array:
+    """Resizes to `size`, or else by `scale`: one factor, or one for rows and one for columns."""
+    x = channels_last(x, data_layout)
+    if len(scale) > 2 or not all(0 < factor < np.inf for factor in scale):
+        raise jd.ArgumentError(f"`scale` is {list(scale)}, but must be 1 or 2 positive numbers")
+    # In float32 throughout, as in Paddle: the rounding decides which pixel is read.
+    factors = np.float32([scale[0], scale[-1]] if scale else [])
+    scaled = [int(np.float32(n) * factor) for n, factor in zip(x.shape[1:3], factors)]
+    size = positive_pair("size", size or scaled)
+    if size == x.shape[1:3]:
+        return in_format(x, data_layout)
+    for axis, count in enumerate(size, 1):
+        length = x.shape[axis]
+        if align_corners:
+            step = np.float32(length - 1) / np.float32(max(count - 1, 1))
+        else:
+            step = 1 / factors[axis - 1] if scale else np.float32(length) / np.float32(count)
+        places = np.float64(step * np.arange(count, dtype=np.float32)) + 0.5 * align_corners
+        x = _take(x, np.minimum(places.astype(np.int32), length - 1), axis)
+    return in_format(x, data_layout)
+
+
+@composite(
+    "interpolate_nearest_raw(Tensor x, int out_h=0, int out_w=0, "
+    'str data_layout="NCHW", bool align_corners=True) -> Tensor'
+)
+def interpolate_nearest_raw(
+    x: Array, out_h: int, out_w: int, data_layout: str, align_corners: bool
+) -> Array:
+    """`interpolate_nearest` with the size as two attributes."""
+    return interpolate_nearest(x, [out_h, out_w], [], data_layout, align_corners)
+
+
+def _take(x: Array, places: np.ndarray, axis: int) -> Array:
+    times = len(places) // x.shape[axis]
+    if np.array_equal(places, np.arange(x.shape[axis]).repeat(times)):
+        return jnp.repeat(x, times, axis)  # A broadcast, which XLA fuses with what follows.
+    return aten.index_select(x, axis, places)

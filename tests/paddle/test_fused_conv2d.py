@@ -1,0 +1,125 @@
+"""The tiled kernel of `phi::fused_conv2d`, against the definition written out in NumPy."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import jdispatch as jd
+
+ANY = (-math.inf, math.inf)
+
+
+def reference(x, filter, affine, strides, paddings, dilations, groups, clip, gated):
+    padded = np.pad(np.float64(x), [(0, 0), paddings[:2], paddings[2:], (0, 0)])
+    reach = [(size - 1) * step + 1 for size, step in zip(filter.shape[2:], dilations)]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))
+    windows = windows[:, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]]
+    windows = windows.reshape(*windows.shape[:3], groups, *filter.shape[1:])
+    y = np.einsum("nhwgikl,goikl->nhwgo", windows, filter.reshape(groups, -1, *filter.shape[1:]))
+    y = np.clip(y.reshape(*y.shape[:3], -1) * affine[0] + affine[1], *clip)
+    return (y * np.clip(y / 6 + 0.5, 0, 1) if gated else y) * affine[2] + affine[3]
+
+
+def arguments(
+    shape, channels, window, strides=(1, 1), paddings=(0,) * 4, dilations=(1, 1), groups=1
+):
+    rng = np.random.default_rng(0)
+    shapes = shape, (channels, shape[-1] // groups, *window), (4, channels)
+    return [
+        *(rng.standard_normal(s, np.float32) for s in shapes),
+        strides,
+        paddings,
+        dilations,
+        groups,
+    ]
+
+
+def check(*arguments, kernel="tiles"):
+    with jd.use_kernel(jd.ops.phi.fused_conv2d, kernel):
+        actual = jd.ops.phi.fused_conv2d(*arguments)
+    expected = reference(*arguments)
+    scale = np.nanmax(np.abs(expected))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-6 * scale)
+
+
+@pytest.fixture
+def with_numba():
+    pytest.importorskip("numba")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_geometry(seed, with_numba):
+    rng = np.random.default_rng(seed)
+
+    def ints(low, high, count):
+        return tuple(rng.integers(low, high + 1, count).tolist())
+
+    channels = [1, 3, 8, 9, 16, 17, 24, 25, 33, 48, 49, 100][seed // 2]
+    depth, groups = (channels, channels) if seed % 2 else (int(rng.integers(1, 20)), 1)
+    shape = (*ints(1, 3, 1), *ints(7, 12, 2), depth)
+    paddings = ints(0, 3, 4) if seed % 3 else (0,) * 4
+    given = arguments(
+        shape, channels, ints(1, 4, 2), ints(1, 3, 2), paddings, ints(1, 2, 2), groups
+    )
+    check(*given, *[(ANY, False), (ANY, True), ((0.0, 6.0), False)][rng.integers(3)])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ((3, 67, 71, 20), 50, (1, 1)),
+        ((2, 45, 130, 40), 17, (3, 3), (1, 1), (1, 1, 1, 1)),
+        ((3, 61, 90, 72), 72, (5, 5), (2, 1), (2, 2, 2, 2), (1, 1), 72),
+        ((1, 3, 5, 500), 700, (1, 1)),
+    ],
+)
+def test_work_split_into_tasks_and_bands(given, with_numba):
+    check(*arguments(*given), ANY, True)
+
+
+@pytest.mark.parametrize("activation", [((0.0, math.inf), False), (ANY, True)])
+def test_nan_reaches_just_the_pixels_that_read_it(activation, with_numba):
+    given = arguments((1, 6, 6, 5), 7, (3, 3), paddings=(1, 1, 1, 1))
+    given[0][0, 2, 3, 1] = np.nan
+    check(*given, *activation)
+
+
+def test_the_catch_all_takes_any_groups():
+    check(
+        *arguments((2, 6, 7, 6), 4, (3, 2), (2, 1), (0, 1, 2, 0), groups=2),
+        (-1.0, 2.0),
+        True,
+        kernel="default",
+    )
+
+
+def test_it_passes_opcheck():
+    given = arguments((2, 5, 4, 3), 4, (3, 3), paddings=(1, 1, 1, 1))
+    jd.opcheck(jd.ops.phi.fused_conv2d, (*given, ANY, False))
+
+
+def test_no_images_give_no_images():
+    given = arguments((0, 5, 4, 3), 4, (3, 3))
+    assert jd.ops.phi.fused_conv2d(*given, ANY, False).shape == (0, 3, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "text"),
+    [
+        (1, np.ones((4, 2, 3, 3), np.float32), "does not fit"),
+        (1, np.ones((4, 3, 6, 3), np.float32), "exceeds|larger than"),
+        (3, (0, 1), "`stride"),
+        (4, (0, -1, 0, 0), "`paddings`"),
+        (4, (1, 1), "`paddings`"),
+        (5, (1, 1, 1), "`dilation"),
+        (6, 0, "in 0 groups"),
+        (7, (1.0, 0.0), "`clip`"),
+    ],
+)
+def test_what_would_lead_the_kernel_astray_is_refused(index, value, text):
+    given = [*arguments((2, 5, 4, 3), 4, (3, 3)), ANY, False]
+    given[index] = value
+    with pytest.raises(jd.DispatchError, match=text):
+        jax.eval_shape(lambda: jd.ops.phi.fused_conv2d(*given))
