@@ -35,6 +35,7 @@ def numba_kernel(
     per_row: bool = False,
     *,
     tasks: Callable[..., int] | None = None,
+    copies: bool = True,
     specialize: Callable[..., tuple[Any, ...]] | None = None,
     zeroed: bool = True,
     fastmath: bool | Iterable[str] | None = None,
@@ -50,6 +51,8 @@ def numba_kernel(
         per_row: Call it for each element of the batch axes, on XLA's thread pool.
         tasks: Gets the arguments as `when` does and returns a count. The function is called that
             many times on the thread pool, with the task's number and the count in front.
+        copies: Whether each task gets its own copy of a summed result. Turn it off if the tasks
+            write to different parts of it.
         specialize: Gets the arguments as `when` does and returns a tuple of plain values. `fn` is
             then a factory that takes them and returns the kernel, in which they are compile-time
             constants. Each distinct tuple costs one compilation.
@@ -67,7 +70,7 @@ def numba_kernel(
     allowed = None if dtypes is None else tuple(map(np.dtype, dtypes))
 
     def decorate(fn: Callable[..., Any] | str) -> NumbaKernel:
-        return NumbaKernel(fn, per_row, tasks, specialize, zeroed, options, allowed)
+        return NumbaKernel(fn, per_row, tasks, copies, specialize, zeroed, options, allowed)
 
     return decorate if fn is None else decorate(fn)
 
@@ -107,6 +110,7 @@ class NumbaKernel(ForeignKernel):
     source: Any
     per_row: bool
     tasks: Callable[..., int] | None
+    copies: bool
     specialize: Callable[..., tuple[Any, ...]] | None
     zeroed: bool
     options: dict[str, Any]
@@ -118,6 +122,10 @@ class NumbaKernel(ForeignKernel):
         is_name = isinstance(self.source, str) and re.fullmatch(r"[\w.]+:\w+", self.source)
         if not is_name and self.specialize is None:
             self.function = _python_function(self.source)
+
+    @property
+    def sums_copies(self) -> bool:
+        return self.per_row or (self.tasks is not None and self.copies)
 
     def check(self, schema: Schema) -> None:
         if self.function is None or schema.is_vararg:
@@ -137,7 +145,7 @@ class NumbaKernel(ForeignKernel):
 
     def fingerprint(self) -> str:
         source = self._resolved() if _has_numba() else self.source
-        rules = self.per_row, self.tasks, self.specialize
+        rules = self.per_row, self.tasks, self.copies, self.specialize
         return fingerprint((source, *rules, self.zeroed, self.options))
 
     def refusal(self, call: KernelCall) -> str | None:
@@ -149,7 +157,7 @@ class NumbaKernel(ForeignKernel):
             return f"it takes {', '.join(map(str, self.dtypes))}, not {first}"
         if self.per_row and (why := frame.row_refusal()):
             return why
-        if (self.per_row or self.tasks) and set(call.summed) & set(call.aliases.values()):
+        if self.sums_copies and set(call.summed) & set(call.aliases.values()):
             return "its threads can't share a summed result that is also written to"
         try:
             _Arranger(frame, self).nodes()
@@ -168,6 +176,7 @@ class NumbaKernel(ForeignKernel):
         numbers = np.array([chunks, *arranger.numbers], np.int64)
         attributes = {"label": label, "numbers": numbers}
         target = self._target(call, layout, label)
+        copies = copies if self.sums_copies else None
         return frame.emit(target, operands, attributes, zeroed=self.zeroed, copies=copies)
 
     def _split(self, frame: HostCall) -> tuple[Any, int, Any]:
@@ -323,7 +332,7 @@ class _Arranger:
         call, kernel = self.frame.call, self.kernel
         part, rank = Part.WHOLE, len(slot.shape)
         zeroed = kernel.zeroed and slot.index not in call.aliases.values()
-        if slot.index in call.summed and (kernel.per_row or kernel.tasks):
+        if slot.index in call.summed and kernel.sums_copies:
             part, zeroed = Part.CHUNK if kernel.per_row else Part.OWN, True
         elif kernel.per_row:
             part, rank = Part.OWN, len(slot.core_shape)

@@ -23,10 +23,13 @@ from jdispatch.foreign import host, xla_abi
 from jdispatch.foreign.host import Slot
 
 # The address space as one buffer: indexing it is several times faster than a ctypes struct.
-_WRITABLE = memoryview((ctypes.c_char * 2**60).from_address(8)).cast("B")
-_READ_ONLY = _WRITABLE.toreadonly()
-_WORDS = _READ_ONLY.cast("Q")
 _BASE = 8
+_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_PYBUF_READ, _PYBUF_WRITE = 0x100, 0x200
+_READ_ONLY, _WRITABLE = (_memory(_BASE, 2**60, access) for access in (_PYBUF_READ, _PYBUF_WRITE))
+_WORDS = _READ_ONLY.cast("Q")
 
 
 def _word(struct: Any, path: str) -> int:
