@@ -192,9 +192,9 @@ class Builder:
     def start(self, children: list[Any]) -> Schema:
         operator, *parameters, result = children
         name, _, overload = "".join(operator.split()).partition(".")
-        if overload == "default" or overload.startswith("__"):
+        if overload == "default":
             raise Fault(
-                f"an overload can't be named `{overload}`; `default` is the one with no name",
+                "an overload can't be named `default`, which stands for the one with no name",
                 operator.start_pos + operator.rindex(overload),
             )
         arguments, star, ellipsis = [], None, None

@@ -23,7 +23,7 @@ from jdispatch.schema.types import (
 )
 
 Converter = Callable[[Any], Any]
-ClassResolver = Callable[[str], type | None]
+ClassResolver = Callable[[str], Any]  # gives what `isinstance` takes, or None
 
 _KNOWN_DTYPES = frozenset(DTYPES.values())
 _STATIC_HINT = (
@@ -242,8 +242,7 @@ def _instance(name: str, resolve_class: ClassResolver) -> Converter:
         if cls is None:
             raise Mismatch(value, f"no class `{name}` is registered; use `Library.class_`")
         if not isinstance(value, cls):
-            stale = getattr(value, "__jdispatch_class__", None) == name
-            raise Mismatch(value, "its class has been redefined, so make it again" if stale else "")
+            raise Mismatch(value)
         return value
 
     return convert

@@ -2,6 +2,7 @@
 
 import collections.abc
 import contextlib
+import dataclasses
 import inspect
 import numbers
 import sys
@@ -20,6 +21,7 @@ from jdispatch.schema.literals import format_literal
 from jdispatch.schema.messages import describe
 from jdispatch.schema.model import Schema
 from jdispatch.schema.parser import parse_schema
+from jdispatch.schema.types import kind_name, required
 
 _PLAIN = {
     **{cls: cls.__name__ for cls in (int, float, complex, bool, str, types.NoneType)},
@@ -61,13 +63,13 @@ def _jaxtyping(hint: Any) -> str:
     return f"{text}!" if hint.array_type is jax.Ref else text
 
 
-def _union(members: tuple[Any, ...]) -> str:
+def _union(members: tuple[Any, ...], owner: type | None) -> str:
     hints = [member for member in members if member is not types.NoneType]
     for alias, meaning in _ALIASES:  # A union has its members flattened, so find these by theirs.
         parts = typing.get_args(alias)
         if all(part in hints for part in parts):
             hints = [meaning, *(hint for hint in hints if hint not in parts)]
-    texts = list(dict.fromkeys(map(_type_text, hints or members)))
+    texts = list(dict.fromkeys(_type_text(hint, owner) for hint in hints or members))
     tensors = [text for text in texts if _is_tensor(text)]
     if tensors:
         others = [text for text in texts if text not in tensors and text not in _NUMBERS]
@@ -76,29 +78,30 @@ def _union(members: tuple[Any, ...]) -> str:
     return f"{text.removesuffix('?')}?" if types.NoneType in members else text
 
 
-def _type_text(hint: Any) -> str:
+def _type_text(hint: Any, owner: type | None) -> str:
+    hint = owner if owner and hint is typing.Self else hint
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     for key, text in _PLAIN.items():
         if key is hint or key is origin:
             return text
     if origin in (typing.Union, types.UnionType):
-        return _union(parts)
+        return _union(parts, owner)
     if origin is typing.Literal:
-        return _union(tuple(map(type, parts)))
+        return _union(tuple(map(type, parts)), owner)
     if parts and (origin in _SEQUENCES or (origin is tuple and parts[-1] is ...)):
-        return f"{_type_text(parts[0])}[]"
+        return f"{_type_text(parts[0], owner)}[]"
     if origin is tuple:
-        return f"({', '.join(map(_type_text, parts))})"
+        return f"({', '.join(_type_text(part, owner) for part in parts)})"
     if origin in _MAPPINGS and len(parts) == 2:
-        return f"Dict({_type_text(parts[0])}, {_type_text(parts[1])})"
-    if isinstance(hint, type) and hasattr(hint, "__jdispatch_class__"):
-        return hint.__jdispatch_class__
+        return f"Dict({_type_text(parts[0], owner)}, {_type_text(parts[1], owner)})"
+    if hasattr(origin or hint, "__jdispatch_class__"):
+        return (origin or hint).__jdispatch_class__
     if hasattr(hint, "dim_str"):
         return _jaxtyping(hint)
     if type(origin or hint).__name__ == "TypeAliasType":
-        return _type_text((origin or hint).__value__)
+        return _type_text((origin or hint).__value__, owner)
     if isinstance(hint, typing.NewType):
-        return _type_text(hint.__supertype__)
+        return _type_text(hint.__supertype__, owner)
     is_pytree = _is_named_tuple(hint) or getattr(hint, "__name__", "").startswith("PyTree")
     if is_pytree or isinstance(hint, typing.TypeVar):
         return "Any"
@@ -125,8 +128,8 @@ def _enclosing_names(fn: Any) -> dict[str, Any]:
 class _Reader:
     """Turns one function's annotations into schema text."""
 
-    def __init__(self, name: str, fn: Callable[..., Any]) -> None:
-        self._name, self._fn = name, inspect.unwrap(fn)
+    def __init__(self, name: str, fn: Callable[..., Any], owner: type | None) -> None:
+        self._name, self._fn, self._owner = name, inspect.unwrap(fn), owner
         self._locals: dict[str, Any] | None = None
 
     def error(self, text: str) -> SchemaError:
@@ -140,6 +143,8 @@ class _Reader:
             return hint
         if self._locals is None:
             self._locals = _enclosing_names(self._fn)
+            if self._owner:
+                self._locals[self._owner.__name__] = self._owner
         holder = types.SimpleNamespace(__annotations__={"hint": hint})
         scope = getattr(self._fn, "__globals__", {})
         if module in sys.modules:
@@ -154,7 +159,7 @@ class _Reader:
 
     def type_text(self, hint: Any, label: str, module: str = "") -> str:
         try:
-            return _type_text(self.resolve(hint, label, module))
+            return _type_text(self.resolve(hint, label, module), self._owner)
         except _Unsupported as error:
             raise self.error(f"{label}: {error}") from None
 
@@ -197,13 +202,32 @@ class _Reader:
         return f"({text})" if is_single else text
 
 
-def schema_from_function(name: str, fn: Callable[..., Any]) -> Schema:
-    """The schema that `fn`'s annotations and defaults spell, under `name`."""
-    reader = _Reader(name, fn)
+def schema_from_function(
+    name: str,
+    fn: Callable[..., Any],
+    *,
+    signature: inspect.Signature | None = None,
+    owner: type | None = None,
+) -> Schema:
+    """The schema that `fn`'s annotations and defaults spell, under `name`.
+
+    `signature` stands in for `fn`'s own. `owner` is a method's class: its name and `Self` mean it,
+    and what a schema can't spell is `Any` and not an error.
+    """
+    reader = _Reader(name, fn, owner)
     try:
-        signature = inspect.signature(fn)
+        signature = signature or inspect.signature(fn)
     except (TypeError, ValueError):
         raise reader.error(f"{describe(fn)} has no signature; write the schema out") from None
+
+    def spell(read: Callable[[Any], str], source: Any, otherwise: str) -> str:
+        try:
+            return read(source)
+        except SchemaError:
+            if owner is None:
+                raise
+            return otherwise
+
     parts, extras, keywords = [], [], False
     for parameter in signature.parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -214,6 +238,14 @@ def schema_from_function(name: str, fn: Callable[..., Any]) -> Schema:
         if parameter.kind is parameter.KEYWORD_ONLY and not keywords:
             keywords = True
             parts.append("*")
-        parts.append(reader.argument(parameter))
-    returns = reader.returns(signature.return_annotation)
-    return parse_schema(f"{name}({', '.join(parts + extras)}) -> {returns}")
+        parts.append(spell(reader.argument, parameter, f"Any {parameter.name}"))
+    returns = spell(reader.returns, signature.return_annotation, "Any")
+    schema = parse_schema(f"{name}({', '.join(parts + extras)}) -> {returns}")
+    # `Any` converts nothing, so its default is the function's own object and not its spelling.
+    arguments = tuple(
+        dataclasses.replace(argument, default=signature.parameters[argument.name].default)
+        if kind_name(required(argument.type)) == "Any"
+        else argument
+        for argument in schema.arguments
+    )
+    return dataclasses.replace(schema, arguments=arguments)

@@ -11,9 +11,10 @@ from typing import Any
 
 from jdispatch.schema.dims import Run
 from jdispatch.schema.literals import format_literal
-from jdispatch.schema.types import Alias, Role, TensorType, Type, innermost
+from jdispatch.schema.types import Alias, Role, TensorType, Type, innermost, required
 
 NO_DEFAULT = inspect.Parameter.empty
+_NO_LITERAL = "=..."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +67,10 @@ class Argument:
 
     @cached_property
     def _text(self) -> str:
-        default = f"={format_literal(self.default, self.type)}" if self.has_default else ""
+        try:
+            default = f"={format_literal(self.default, self.type)}" if self.has_default else ""
+        except ValueError:  # A method's default may be any object.
+            default = _NO_LITERAL
         return f"{self.type} {self.name}{default}" if self.name else str(self.type)
 
     def __str__(self) -> str:
@@ -79,10 +83,25 @@ class Argument:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Argument):
             return NotImplemented
+        if self._text.endswith(_NO_LITERAL) and self.default is not other.default:
+            return False
         return self._text == other._text and self.kwarg_only == other.kwarg_only
 
     def __hash__(self) -> int:
         return hash(self._text)
+
+
+def _is_same(result: Argument, argument: Argument) -> bool:
+    """Whether a return is the whole of an argument, and not, say, one item of its list."""
+    if not result.alias or not argument.alias:
+        return False
+    if set(result.alias.before) & set(argument.alias.before) <= {"*"}:
+        return False
+    ours, theirs = (
+        [(type(part), len(part.children)) for part in required(side.type).walk()]
+        for side in (result, argument)
+    )
+    return ours == theirs
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,12 +131,12 @@ class Schema:
     @cached_property
     def written(self) -> dict[int, int]:
         """For each written argument's index, that of its new value in `functional_returns`."""
-        unclaimed = {i: set(r.alias.before) for i, r in enumerate(self.returns) if r.alias}
+        unclaimed = dict(enumerate(self.returns))
         written, end = {}, len(self.returns)
         for index, argument in enumerate(self.arguments):
-            if argument.alias and argument.is_write:
-                sets = set(argument.alias.before) - {"*"}
-                written[index] = next((i for i in unclaimed if unclaimed[i] & sets), end)
+            if argument.is_write:
+                aliases = (i for i, result in unclaimed.items() if _is_same(result, argument))
+                written[index] = next(aliases, end)
                 if unclaimed.pop(written[index], None) is None:
                     end += 1
         return written

@@ -1,6 +1,8 @@
+import inspect
 import numbers
+import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, NewType, Optional
+from typing import Annotated, Any, Literal, NamedTuple, NewType, Optional, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int32, PRNGKeyArray, PyTree, Shaped
 
 from jdispatch.errors import SchemaError
-from jdispatch.schema import parse_schema, schema_from_function
+from jdispatch.schema import Binder, parse_schema, schema_from_function
 
 
 class Tree:
@@ -59,6 +61,7 @@ def infer(annotation, *default, returns=None):
         (DTypeLike | None, "ScalarType?"),
         (jax.Device, "Device"),
         (list[Tree], "geo.Tree[]"),
+        (types.SimpleNamespace(__jdispatch_class__="geo.Bush"), "geo.Bush"),
         (PyTree[Array], "Any"),
         (TopK, "Any"),
         (Any, "Any"),
@@ -166,3 +169,25 @@ def test_missing_annotations():
     ]:
         with pytest.raises(SchemaError, match=words):
             schema_from_function("a::f", fn)
+
+
+def test_a_method_names_its_class_and_the_rest_is_any():
+    def method(self, other: "Bush", more: list[Self], key: Callable, k=1) -> "Missing": ...  # noqa: F821
+
+    owner = type("Bush", (), {"__jdispatch_class__": "geo.Bush"})
+    signature = inspect.signature(method)
+    signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+    schema = schema_from_function("geo::Bush.__init__", method, signature=signature, owner=owner)
+    text = "geo::Bush.__init__(geo.Bush other, geo.Bush[] more, Any key, Any k=1) -> Any"
+    assert schema == parse_schema(text)
+
+
+@pytest.mark.parametrize("default", [jnp.tanh, np.ones(2), [1], np.dtype("int8"), "auto"])
+def test_a_method_keeps_its_own_defaults(default):
+    def schema(value):
+        def method(a=value, b: int = value): ...
+
+        return schema_from_function("geo::Tree.f", method, owner=Tree)
+
+    assert all(value is default for value in Binder(schema(default), {}.get).bind((), {}))
+    assert schema(default) == schema(default) != schema(jnp.sin)

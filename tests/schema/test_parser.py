@@ -145,6 +145,11 @@ def test_functional_returns():
     assert list(map(str, schema.functional_returns)) == texts
 
 
+def test_one_item_of_a_written_list_is_not_its_new_value():
+    assert parse_schema("f(Tensor(a!)[] x) -> Tensor(a!)").written == {0: 1}
+    assert parse_schema("f(Tensor(a!)[] x) -> Tensor[](a!)").written == {0: 0}
+
+
 def test_batch_axes():
     schema = parse_schema("f(Float<n *c> w, Float<*#b n>?[] x, Float<*b> y, Scalar s) -> ()")
     assert schema.batch_name == "b"
