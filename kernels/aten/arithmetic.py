@@ -172,7 +172,7 @@ def pow_by_number(base: Array, exponent: Any) -> Array:
     if isinstance(exponent, int | float) and category(dtype) != BOOL:
         if category(dtype) == INTEGER and exponent < 0:
             raise jd.ArgumentError(
-                "aten::pow: integers to negative integer powers are not allowed; "
+                "integers to negative integer powers are not allowed; "
                 f"convert `self` to floats, or write the exponent as {float(exponent)}"
             )
         if exponent in range(-2, 4):

@@ -25,7 +25,7 @@ def _direct(
 ) -> Array:
     if any(n + 2 * p <= r for n, p, r in zip(x.shape[2:], padding, _reaches(weight, dilation))):
         raise jd.ShapeError(f"the kernel {weight.shape} is larger than the padded input {x.shape}")
-    is_depthwise = x.ndim == 4 and 1 < groups == x.shape[1] == weight.shape[0]
+    is_depthwise = x.ndim == 4 and 1 < groups == x.shape[1]
     if is_depthwise and category(x.dtype) == FLOAT:
         taps = jnp.moveaxis(weight[:, 0], 0, -1)
         out = jd.ops.nn.depthwise_conv2d(

@@ -78,11 +78,14 @@ def _known(number: Any) -> Any:
     composite=True,
 )
 def arange(start: Any, end: Any, step: Any, *, dtype: np.dtype | None, **placement: Any) -> Array:
-    start, end, step = bounds = [_known(number) for number in (start, end, step)]
+    bounds = [_known(number) for number in (start, end, step)]
+    if dtype == np.int64:  # For this type alone, PyTorch truncates before it counts.
+        bounds = [int(n) if isinstance(n, float) and math.isfinite(n) else n for n in bounds]
+    start, end, step = bounds
     fractional = any(isinstance(number, float) for number in bounds)
     dtype = given_or(dtype, np.float32 if fractional else np.int64)
     if step == 0 or (end - start) * step < 0 or (fractional and not math.isfinite(end - start)):
-        raise jd.ArgumentError(f"aten::arange: steps of {step} never lead from {start} to {end}")
+        raise jd.ArgumentError(f"steps of {step} never lead from {start} to {end}")
     if not fractional:
         return cast(start + step * lax.iota(canonical(np.int64), -((start - end) // step)), dtype)
     steps = np.arange(math.ceil((end - start) / step))

@@ -72,11 +72,12 @@ def _winners(weight: Array, indices: Array, bags: Array, maxima: Array) -> Array
     return jnp.append(indices, jnp.zeros(1, indices.dtype))[first]
 
 
-@jd.op(
-    "aten::_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, "
+@jd.op_family(
+    "aten::_embedding_bag{suffix}(Tensor weight, Tensor indices, Tensor offsets, "
     "bool scale_grad_by_freq=False, int mode=0, bool sparse=False, "
     "Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    suffix=["", "_forward_only"],
 )
 def embedding_bag(
     weight: Array,

@@ -173,7 +173,8 @@ def _product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _reduce(x: Array, where: Any, values: Array, *, reduce: str, include_self: bool) -> Array:
     if reduce in ("amax", "amin"):
         if not include_self:
-            x = _set(x, where, limits(x.dtype)[reduce == "amin"])
+            lowest, highest = limits(x.dtype)
+            x = _set(x, where, lowest if reduce == "amax" else highest)
         return getattr(x.at[where], reduce[1:])(values, **NO_WRAP)
     if not include_self:
         x = _set(x, where, cast(reduce == "prod", x.dtype))

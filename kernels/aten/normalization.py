@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 import jdispatch as jd
@@ -21,10 +22,13 @@ def _moments(x: Array, axes: Ints) -> tuple[Array, Array]:
     return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
 
 
-def _saved(like: Array, weight: Array | None, *statistics: Array) -> list[Array]:
+def _parameter_type(x: Array, weight: Array | None) -> np.dtype:
+    return x.dtype if weight is None else weight.dtype
+
+
+def _saved(x: Array, weight: Array | None, *statistics: Array) -> list[Array]:
     """Statistics as PyTorch hands them to a backward pass: constants, in the parameters' type."""
-    dtype = like.dtype if weight is None else weight.dtype
-    return [cast(lax.stop_gradient(statistic), dtype) for statistic in statistics]
+    return [cast(lax.stop_gradient(s), _parameter_type(x, weight)) for s in statistics]
 
 
 def _input_gradient(grad: Array, normalized: Array, rstd: Array, axes: Ints) -> Array:
@@ -100,7 +104,7 @@ def native_layer_norm_backward(
     mean, rstd = (widen(s).reshape(x.shape[: axes[0]] + (1,) * len(axes)) for s in (mean, rstd))
     grad, normalized = widen(grad), (widen(x) - mean) * rstd
     scaled = grad if weight is None else grad * widen(weight)
-    dtype = x.dtype if weight is None else weight.dtype
+    dtype = _parameter_type(x, weight)
     return (
         cast(_input_gradient(scaled, normalized, rstd, axes), x.dtype),
         cast(jnp.sum(grad * normalized, batch), dtype),
@@ -142,7 +146,7 @@ def native_group_norm(
     mean, variance = _moments(rows, [2])
     rstd = lax.rsqrt(variance + eps)
     out = _affine(x, ((rows - mean) * rstd).reshape(x.shape), weight, bias)
-    return out, *_saved(x, weight, mean[..., 0], rstd[..., 0])
+    return out, *(cast(s[..., 0], _parameter_type(x, weight)) for s in (mean, rstd))
 
 
 @jd.op(
@@ -175,7 +179,7 @@ def native_group_norm_backward(
     normalized = (_grouped(x, n, c, pixels, groups) - mean) * rstd
     grad = widen(grad).reshape(n, c, pixels)
     scaled = _affine(grad, grad, weight, None).reshape(normalized.shape)
-    dtype = x.dtype if weight is None else weight.dtype
+    dtype = _parameter_type(x, weight)
     return (
         cast(_input_gradient(scaled, normalized, rstd, [2]), x.dtype).reshape(x.shape),
         cast(jnp.sum(grad * normalized.reshape(grad.shape), (0, 2)), dtype),
@@ -258,6 +262,8 @@ def no_training(
 def batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Array:
     """Running statistics are only read. Pass `jax.Ref`s to have training update them."""
     training, momentum, eps, _ = rest
+    if x.size == 0:
+        return jnp.asarray(x)
     if training or mean is None or variance is None:
         _per_channel(x, running_mean=mean, running_var=variance)
         return without_statistics(x, weight, bias, training, momentum, eps)[0]

@@ -13,7 +13,7 @@ from jax import Array, lax
 import jdispatch as jd
 
 from .arguments import Ints, along, require_rank, require_shape, spread
-from .dtypes import FLOAT, INTEGER, as_index, cast, category, limits, require, widen
+from .dtypes import FLOAT, INTEGER, as_index, cast, limits, require, widen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +85,6 @@ def _max_with_indices(x: Array, *window: Any, rank: int) -> tuple[Array, Array]:
 
 def _max_pool2d(x: Array, *window: Any) -> Array:
     windows = _windows(x, 2, *window)
-    if category(x.dtype) != FLOAT:
-        return windows.reduce(x, limits(x.dtype)[0], lax.max)
     geometry = windows.size, windows.stride, windows.padding, windows.dilation
     pooled = jd.ops.nn.max_pool2d(jnp.moveaxis(x, -3, -1), *geometry, window[-1])
     return jnp.moveaxis(pooled, -1, -3)

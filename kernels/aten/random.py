@@ -37,14 +37,21 @@ def _current_trace() -> Any:
         return trace
 
 
+def _is_key(key: Any) -> bool:
+    if not isinstance(key, Array | np.ndarray):
+        return False
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key.ndim == 0
+    return key.ndim == 1 and key.dtype == np.uint32  # As `jax.random.PRNGKey` makes.
+
+
 @contextlib.contextmanager
 def random_key(key: Array) -> Iterator[None]:
     """Let the random `aten` operators in the block draw from `key`, each draw a different one.
 
     Open it inside any `jit`, `vmap` or loop body, with a key that is passed in.
     """
-    is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
-    if not (jnp.ndim(key) == 0 if is_typed else jnp.ndim(key) == 1 and key.dtype == np.uint32):
+    if not _is_key(key):
         raise jd.ArgumentError(f"random_key needs one key, such as jax.random.key(0), not {key!r}")
     token = _stream.set(_Stream(key, _current_trace()))
     try:
@@ -98,7 +105,7 @@ _define_distribution("randn", jax.random.normal)
 @jd.op(f"aten::randperm(SymInt n, *, ScalarType? dtype=4, {PLACEMENT}) -> Tensor", composite=True)
 def randperm(n: int, *, dtype: np.dtype | None, **placement: Any) -> Array:
     if n < 0:
-        raise jd.ArgumentError(f"aten::randperm: `n` must not be negative, but is {n}")
+        raise jd.ArgumentError(f"`n` must not be negative, but is {n}")
     order = jax.random.permutation(_next_key("randperm"), n)
     return cast(order, given_or(dtype, np.int64))
 
@@ -111,7 +118,7 @@ def native_dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array
         raise jd.ArgumentError(f"the dropout probability must be from 0 to 1, but is {p}")
     if train is False or p == 0:
         return jnp.asarray(x), jnp.ones(jnp.shape(x), bool)
-    require("aten::native_dropout: `input`", x.dtype, FLOAT, COMPLEX)
+    require("`input`", x.dtype, FLOAT, COMPLEX)
     keep = jax.random.bernoulli(_next_key("native_dropout"), np.float32(1 - p), x.shape)
     wide = widen(x)
     return cast(wide * cast(keep, wide.dtype) * (0 if p == 1 else 1 / (1 - p)), x.dtype), keep

@@ -51,7 +51,12 @@ def _targets(
 
 
 def _resize_nearest(x: Array, size: Ints | None, scales: Any, *, rank: int) -> Array:
-    for axis, length, step in _targets(x, rank, size, scales):
+    targets = _targets(x, rank, size, scales)
+    # PyTorch's kernel for small images ignores the scale where it keeps or doubles a length.
+    is_small = rank == 2 and sum(length for _, length, _ in targets) <= 128
+    for axis, length, step in targets:
+        if is_small and length in (x.shape[axis], 2 * x.shape[axis]):
+            step = x.shape[axis] / length
         source = np.arange(length, dtype=np.float32) * np.float32(step)  # Rounded as PyTorch's is.
         x = x.take(source.astype(np.int32), axis, mode="clip")
     return x

@@ -89,16 +89,19 @@ def as_strided(x: Array, size: Ints, stride: Ints, offset: int | None) -> Array:
     " -> Tensor(a!)"
 )
 def resize(x: Array, size: Ints, *, memory_format: Any) -> Array:
-    """New elements are zeros. A `jax.Ref` keeps its shape, so this is for `.functional`."""
-    kept = x.ravel()[: math.prod(size)]
-    return jnp.pad(kept, (0, math.prod(size) - kept.size)).reshape(size)
+    if tuple(size) != x.shape:
+        raise jd.ShapeError(
+            f"a `jax.Ref` keeps its shape, so `self` {x.shape} can't become {list(size)}. "
+            "Make a new tensor with `aten.reshape`, `aten.slice` or `aten.constant_pad_nd`"
+        )
+    return x
 
 
 @jd.op("aten::_local_scalar_dense(Tensor self) -> Scalar", composite=True)
 def item(x: Array) -> Any:
     values = concrete(x, "aten::_local_scalar_dense turns a tensor into a Python number")
     if values.size == 0:
-        raise jd.ShapeError("aten::_local_scalar_dense: `self` is empty, so it has no value")
+        raise jd.ShapeError("`self` is empty, so it has no value")
     return values.item(0)
 
 

@@ -30,12 +30,12 @@ def detach(x: Array) -> Array:
 
 @jd.op("aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)")
 def view(x: Array, size: Ints) -> Array:
-    known = [n for n in size if n != -1]
+    shape, known = size, [n for n in size if n != -1]
     if len(size) - len(known) == 1 and math.prod(known) != 0:
-        size = [x.size // math.prod(known) if n == -1 else n for n in size]
-    if any(n < 0 for n in size) or math.prod(size) != x.size:
+        shape = [x.size // math.prod(known) if n == -1 else n for n in size]
+    if any(n < 0 for n in shape) or math.prod(shape) != x.size:
         raise jd.ShapeError(f"a tensor of shape {x.shape} can't take the shape {list(size)}")
-    return x.reshape(size)
+    return x.reshape(shape)
 
 
 @jd.op("aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)", composite=True)
@@ -245,7 +245,7 @@ def split_sizes(x: Array, sizes: Ints, dim: int) -> list[Array]:
 def split(x: Array, size: int, dim: int) -> list[Array]:
     length = x.shape[_existing_axis(x, dim)]
     if size < (1 if length else 0):
-        raise jd.ArgumentError(f"aten::split: `split_size` must be positive, but is {size}")
+        raise jd.ArgumentError(f"`split_size` must be positive, but is {size}")
     sizes = [min(size, length - start) for start in range(0, length, size or 1)]
     return split_with_sizes(x, sizes or [0], dim)
 
