@@ -1,5 +1,6 @@
 """Kernels that JAX can't trace, as named XLA FFI targets."""
 
+from jdispatch.foreign.host import is_kernel_failure
 from jdispatch.foreign.native_kernels import cpp_kernel, cuda_kernel, ffi_kernel
 from jdispatch.foreign.numba_kernels import numba_helper, numba_kernel
 from jdispatch.foreign.numpy_kernels import numpy_kernel
@@ -8,6 +9,7 @@ __all__ = [
     "cpp_kernel",
     "cuda_kernel",
     "ffi_kernel",
+    "is_kernel_failure",
     "numba_helper",
     "numba_kernel",
     "numpy_kernel",

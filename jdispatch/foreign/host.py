@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,10 @@ from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.schema import NamedType
 
 _SCALAR = NamedType("Scalar")
+_XLA_STATUS = re.compile(
+    "(UNKNOWN|INVALID_ARGUMENT|INTERNAL|FAILED_PRECONDITION|OUT_OF_RANGE|UNIMPLEMENTED|NOT_FOUND"
+    "|RESOURCE_EXHAUSTED): "
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +149,11 @@ def label(call: KernelCall, kind: str) -> str:
 
 def failure(label: str, exception: str) -> str:
     return f"{label} raised {exception}"
+
+
+def is_kernel_failure(error: ValueError) -> bool:
+    """Whether this is XLA's report of a failed run, as the fast path of `jit` passes it on."""
+    return type(error) is ValueError and _XLA_STATUS.match(str(error)) is not None
 
 
 def _replace(tree: Any, applies: Any, replacement: Any) -> Any:

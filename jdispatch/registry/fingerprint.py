@@ -27,6 +27,7 @@ _CLASS_NOISE = {
     "__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__",
     "__annotations__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl",
 }  # fmt: skip
+_TRANSPARENT_WRAPPERS = {"PjitFunction", "_lru_cache_wrapper", "staticmethod", "classmethod"}
 _asking = threading.local()
 
 
@@ -68,8 +69,7 @@ class _Walk:
         if kind is tuple:
             return "tuple", value
         if kind in (set, frozenset):
-            return "set", sorted(_Walk(item).digest() if _is_plain(item) else _name(item)
-                                 for item in value)  # fmt: skip
+            return "set", sorted(value, key=_rank)
         if isinstance(value, np.dtype):
             return repr(value), ()
         if isinstance(value, types.CodeType):
@@ -154,14 +154,15 @@ class _Walk:
         return package not in self._read and _is_installed(package)
 
 
-_TRANSPARENT_WRAPPERS = {"PjitFunction", "_lru_cache_wrapper", "staticmethod", "classmethod"}
-
-
-def _is_plain(item: Any) -> bool:
-    """Whether a set's item can be digested apart, with no way back to the set."""
-    if isinstance(item, tuple | frozenset):
-        return all(map(_is_plain, item))
-    return isinstance(item, (*_ATOMS, int, np.generic, np.dtype))
+def _rank(item: Any) -> str:
+    """Orders a set's items in the same way in every process, without following a way back to it."""
+    if isinstance(item, tuple):
+        return str([_rank(part) for part in item])
+    if isinstance(item, frozenset):
+        return str(sorted(map(_rank, item)))
+    if isinstance(item, types.FunctionType):
+        return _code_digest(item.__code__)
+    return repr(item) if isinstance(item, (*_ATOMS, int, np.generic, np.dtype)) else _name(item)
 
 
 def _name(value: Any) -> str:
@@ -230,25 +231,17 @@ def dotted_names(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
 
 
 def _reached(fn: types.FunctionType) -> Iterator[Any]:
-    """The globals that `fn` names, followed through modules and operator namespaces."""
+    """The globals that `fn` names, followed through modules."""
     captured = dict(zip(fn.__code__.co_freevars, map(_contents, fn.__closure__ or ())))
     scope = collections.ChainMap(captured, fn.__globals__)
     for first, *attributes in dotted_names(fn.__code__):
         value = scope.get(first)
-        while attributes and _is_namespace(value):
+        while attributes and isinstance(value, types.ModuleType):
             value = getattr(value, attributes.pop(0), None)
         yield value
         if isinstance(value, types.ModuleType) and not _is_installed(_package(value.__name__)):
             # The module goes by another name from here on, so any attribute may be meant.
             yield [vars(value).get(name) for name in fn.__code__.co_names]
-
-
-def _is_namespace(value: Any) -> bool:
-    kind = type(value)
-    is_ours = _package(kind.__module__) == "jdispatch"
-    return isinstance(value, types.ModuleType) or (
-        is_ours and not hasattr(kind, "__jdispatch_fingerprint__") and not callable(value)
-    )
 
 
 def _numba_overloads(fn: types.FunctionType) -> list[Any]:
