@@ -1,5 +1,8 @@
 """An operator dispatcher for JAX: declare an operator once, give it a kernel for each device."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jdispatch.custom_classes import classes
 from jdispatch.definitions import define, op, op_family
 from jdispatch.errors import (
@@ -29,6 +32,20 @@ from jdispatch.registry import interfaces, traits
 from jdispatch.schema import Schema, parse_schema
 from jdispatch.scopes import autocast, use_kernel
 
+if _typing.TYPE_CHECKING:
+    from jdispatch.inspection.opcheck import opcheck
+else:
+
+    def __getattr__(name):
+        """Loads each of the inspection tools at its first use."""
+        if name not in __all__:
+            raise AttributeError(f"module 'jdispatch' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"jdispatch.inspection.{name}"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]
+
+
 __version__ = "0.1.0"
 
 __all__ = [  # noqa: RUF022
@@ -57,6 +74,7 @@ __all__ = [  # noqa: RUF022
     "ffi_kernel",
     # Choosing and checking
     "use_kernel",
+    "opcheck",
     "autocast",
     # Errors
     "DispatchError",

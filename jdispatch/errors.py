@@ -34,7 +34,11 @@ class NotRegisteredError(DispatchError, AttributeError, LookupError):
 
 
 class OpCheckError(DispatchError, AssertionError):
-    """An operator's kernels, rules and traits disagree."""
+    """An operator's kernels, rules and traits disagree. `report` has every check's outcome."""
+
+    def __init__(self, text: str, report: object = None) -> None:
+        super().__init__(text)
+        self.report = report
 
 
 class RedefinitionWarning(UserWarning):

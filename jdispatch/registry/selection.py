@@ -14,10 +14,16 @@ from jdispatch.schema import describe, message, split_arguments
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    kernel: Kernel
+    kernel: Kernel | None
+    """`None` if no kernel can take the call. `reason` is then the error's message."""
     reason: str
     rejected: Mapping[str, str]
     """Each other kernel's name, and why it lost."""
+
+    def require(self) -> Kernel:
+        if self.kernel is None:
+            raise KernelNotFoundError(self.reason)
+        return self.kernel
 
 
 def refusal(kernel: Kernel, call: KernelCall) -> str | None:
@@ -61,17 +67,17 @@ def choose(
             chosen = kernel
     chosen = chosen or fallback
     if chosen is None:
-        raise KernelNotFoundError(_no_kernel(table, call, rejected))
+        return Choice(None, _no_kernel(table, call, rejected), rejected)
     rejected.pop(chosen.name, None)
     return Choice(chosen, "first in order", rejected)
 
 
 def _pinned(table: Table, call: KernelCall, pin: str) -> Choice:
     why = refusal(table.kernels[pin], call) if pin in table.kernels else "it is not registered"
+    others = {name: f"`{pin}` is pinned" for name in table.kernels if name != pin}
     if why:
         text = f"the pinned kernel `{pin}` can't run {_signature(call)} on {call.platform}: {why}"
-        raise KernelNotFoundError(message(table.schema, text))
-    others = {name: f"`{pin}` is pinned" for name in table.kernels if name != pin}
+        return Choice(None, message(table.schema, text), {pin: why, **others})
     return Choice(table.kernels[pin], "pinned", others)
 
 

@@ -1,7 +1,7 @@
 """Traits: properties that an operator declares, and that transformations may then rely on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,9 @@ class Trait:
     def result_types(self, schema: Schema, arguments: Sequence[Any]) -> Sequence[Any] | None:
         """The results' types, if the trait decides them."""
         return None
+
+    def check(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Raises if the trait is false for `op(*args, **kwargs)`. `opcheck` runs it on values."""
 
     def __str__(self) -> str:
         changed = any(getattr(self, f.name) != f.default for f in dataclasses.fields(self))
