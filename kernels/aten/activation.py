@@ -14,7 +14,7 @@ import jdispatch as jd
 
 from .arguments import one_of, with_axis
 from .dtypes import FLOAT, INTEGER, cast, require, widen
-from .unary import define_unary
+from .unary import define_unary, in_floats
 
 Kernel = Callable[..., Array]
 
@@ -49,7 +49,7 @@ def _hardsigmoid(x: Array) -> Array:
 
 
 define_unary("relu", _relu)
-define_unary("silu", _on_floats(lambda x: x * lax.logistic(x)))
+define_unary("silu", in_floats(lambda x: x * lax.logistic(x)))
 define_unary("hardsigmoid", _on_floats(_hardsigmoid))
 define_unary("hardswish", _on_floats(lambda x: x * _hardsigmoid(x)))
 

@@ -25,12 +25,12 @@ _REFLECTED: dict[str, Callable[[Any, Array], Array]] = {
 _LENGTHS = {"_single": 1, "_pair": 2, "_triple": 3, "_quadruple": 4}
 
 
-def _list_of(name: str, length: int) -> Callable[[Sequence[Any]], list[Any]]:
+def _list_of(length: int) -> Callable[[Sequence[Any]], list[Any]]:
     def kernel(values: Sequence[Any]) -> list[Any]:
         # The schema's `[length]` has already spread a single number.
         if len(values) != length:
             raise jd.ArgumentError(
-                f"aten::{name} takes one number or a list of {length}, not {list(values)}"
+                f"`x` must be one number or a list of {length}, not {list(values)}"
             )
         return list(values)
 
@@ -42,7 +42,7 @@ for _name, _fn in _REFLECTED.items():
     jd.op_family(_template, composite=True, T=_NUMBERS)(_fn)
 for _name, _length in _LENGTHS.items():
     _template = f"aten::{_name}.{{T}}({{T}}[{_length}] x) -> {{T}}[]"
-    jd.op_family(_template, composite=True, T=_NUMBERS)(_list_of(_name, _length))
+    jd.op_family(_template, composite=True, T=_NUMBERS)(_list_of(_length))
 
 
 @jd.op_family(

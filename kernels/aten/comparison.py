@@ -44,7 +44,8 @@ for _name, _fn in {"and": operator.and_, "or": operator.or_, "xor": operator.xor
 def where(condition: Array, x: Array, other: Array) -> Array:
     if condition.dtype != np.uint8:  # PyTorch still takes its first mask type.
         require("`condition`", condition.dtype, BOOL)
-    return jnp.where(condition, *promote(x, other))
+    x, other = promote(x, other)
+    return jnp.where(condition, x, other)
 
 
 @jd.op_family(

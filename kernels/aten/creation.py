@@ -21,12 +21,12 @@ def _filled(size: Ints, value: Any, dtype: np.dtype) -> Array:
 
 
 @jd.op(f"aten::full(SymInt[] size, Scalar fill_value, *, {OPTIONS}) -> Tensor")
-def full(size: Ints, value: Array, *, dtype: np.dtype | None, **placement: Any) -> Array:
+def full(size: Ints, value: Any, *, dtype: np.dtype | None, **placement: Any) -> Array:
     return _filled(size, value, given_or(dtype, number_type(value)))
 
 
 @jd.op(f"aten::full_like(Tensor self, Scalar fill_value, *, {LIKE_OPTIONS}) -> Tensor")
-def full_like(x: Array, value: Array, *, dtype: np.dtype | None, **placement: Any) -> Array:
+def full_like(x: Array, value: Any, *, dtype: np.dtype | None, **placement: Any) -> Array:
     return _filled(x.shape, value, given_or(dtype, x.dtype))
 
 
@@ -70,7 +70,7 @@ def empty_strided(size: Ints, stride: Ints, *, dtype: np.dtype | None, **placeme
 def _known(number: Any) -> Any:
     if jax.export.is_symbolic_dim(number):
         return number
-    return concrete(number, "the length of aten::arange's result depends on its bounds").item()
+    return concrete(number, "the result's length depends on the bounds").item()
 
 
 @jd.op(

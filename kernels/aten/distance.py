@@ -22,7 +22,7 @@ def linalg_vector_norm(
     x: Array, order: Any, dims: Ints | None, keepdim: bool, *, dtype: np.dtype | None
 ) -> Array:
     require("`self`", x.dtype, FLOAT, COMPLEX)
-    p = float(concrete(order, "aten::linalg_vector_norm chooses its formula by the value of `ord`"))
+    p = float(concrete(order, "the formula depends on `ord`"))
     magnitudes = absolute(cast(x, given_or(dtype, x.dtype)))
     norm = vector_norm(widen(magnitudes), p, reduced_axes(dims, x.ndim), keepdim)
     return cast(norm, magnitudes.dtype)

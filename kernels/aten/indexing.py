@@ -40,7 +40,7 @@ def _is_mask(index: Array | None) -> bool:
     return index is not None and index.dtype in (np.bool_, np.uint8)
 
 
-def _subscript(name: str, x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
+def _subscript(x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
     """NumPy's subscript for `indices`, with masks turned into positions."""
     subscript: list[Any] = []
     for index in indices:
@@ -49,18 +49,18 @@ def _subscript(name: str, x: Array, indices: Sequence[Array | None]) -> tuple[An
         elif _is_mask(index):
             covered = x.shape[len(subscript) : len(subscript) + index.ndim]
             if index.shape != covered:
-                raise jd.ShapeError(f"{name}: a mask of shape {index.shape} can't index {covered}")
-            mask = concrete(index, f"the number of elements that {name} selects depends on a mask")
+                raise jd.ShapeError(f"a mask of shape {index.shape} can't index {covered}")
+            mask = concrete(index, "how many elements a mask selects depends on its values")
             subscript.extend(mask.nonzero() if mask.ndim else [bool(mask)])
         else:
-            require(f"{name}: an index", index.dtype, INTEGER)
+            require("an index", index.dtype, INTEGER)
             subscript.append(index)
     return tuple(subscript)
 
 
 @jd.op("aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor", composite=True)
 def index(x: Array, indices: list[Array | None]) -> Array:
-    return jnp.asarray(x).at[_subscript("aten::index", x, indices)].get(mode="fill")
+    return jnp.asarray(x).at[_subscript(x, indices)].get(mode="fill")
 
 
 @jd.op(
@@ -77,7 +77,7 @@ def index_put(x: Array, indices: list[Array | None], values: Array, accumulate: 
         if mask.shape == x.shape[axis : axis + mask.ndim]:
             mask = jnp.expand_dims(mask, range(mask.ndim, x.ndim - axis))
             return jnp.where(mask, values.reshape(()) + x if accumulate else values.reshape(()), x)
-    subscript = _subscript("aten::index_put", x, indices)
+    subscript = _subscript(x, indices)
     extra_axes = values.ndim - jax.eval_shape(lambda: x[subscript]).ndim
     values = values.squeeze(tuple(range(extra_axes)))
     if not accumulate:
@@ -103,7 +103,7 @@ def _coordinates(x: Array, dim: int, index: Array) -> tuple[Array, tuple[Array, 
             f"and be no larger outside dimension {dim}"
         )
     return x, tuple(
-        index if a == axis else along(lax.iota(index.dtype, n), a, x.ndim)
+        index if a == axis else along(jnp.arange(n), a, x.ndim)
         for a, n in enumerate(index.shape)
     )
 

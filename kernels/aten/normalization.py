@@ -88,7 +88,7 @@ def rms_norm(x: Array, shape: Ints, weight: Array | None, eps: float | None) -> 
 def native_layer_norm(x: Array, shape: Ints, weight: Any, bias: Any, eps: float) -> Any:
     mean, variance = _moments(widen(x), _trailing_axes(x, shape))
     mean = mean if math.prod(shape) else jnp.zeros_like(mean)
-    out = layer_norm(x, shape, weight, bias, eps)
+    out = layer_norm(x, shape, weight, bias, eps, True)
     return out, *_saved(x, weight, mean, lax.rsqrt(variance + eps))
 
 
@@ -156,7 +156,8 @@ def native_group_norm(
 )
 def group_norm(x: Array, groups: int, weight: Any, bias: Any, eps: float, cudnn: bool) -> Array:
     _per_channel(x)
-    return native_group_norm(x, weight, bias, *x.shape[:2], math.prod(x.shape[2:]), groups, eps)[0]
+    n, c, *pixels = x.shape
+    return native_group_norm(x, weight, bias, n, c, math.prod(pixels), groups, eps)[0]
 
 
 @jd.op(

@@ -60,11 +60,11 @@ def random_key(key: Array) -> Iterator[None]:
         _stream.reset(token)
 
 
-def _next_key(name: str) -> Array:
+def _next_key() -> Array:
     stream = _stream.get()
     if stream is None:
         raise jd.ArgumentError(
-            f"aten::{name} needs a key: call it inside `with random_key(key):`, "
+            "a random draw needs a key: call it inside `with random_key(key):`, "
             "from jdispatch_kernels.aten"
         )
     trace = _current_trace()
@@ -72,7 +72,7 @@ def _next_key(name: str) -> Array:
         trace = trace.parent_trace
     if trace is not stream.trace:
         raise jd.ArgumentError(
-            f"aten::{name} draws inside a `jit`, `scan`, `while_loop`, `vmap` or the like that was "
+            "it draws inside a `jit`, `scan`, `while_loop`, `vmap` or the like that was "
             "entered after `random_key` opened, so its numbers would repeat. Pass a key in and "
             "open `with random_key(key):` inside."
         )
@@ -90,8 +90,8 @@ def _define_distribution(name: str, sample: Callable[..., Array]) -> None:
     @jd.op(f"aten::{name}(SymInt[] size, *, {OPTIONS}) -> Tensor", composite=True)
     def sized(size: Ints, *, dtype: np.dtype | None, **placement: Any) -> Array:
         dtype = given_or(dtype, np.float32)
-        require(f"aten::{name}: `dtype`", dtype, FLOAT, COMPLEX)
-        return sample(_next_key(name), tuple(size), dtype)
+        require("`dtype`", dtype, FLOAT, COMPLEX)
+        return sample(_next_key(), tuple(size), dtype)
 
     @jd.op(f"aten::{name}_like(Tensor self, *, {LIKE_OPTIONS}) -> Tensor", composite=True)
     def like(x: Array, *, dtype: np.dtype | None, **placement: Any) -> Array:
@@ -106,7 +106,7 @@ _define_distribution("randn", jax.random.normal)
 def randperm(n: int, *, dtype: np.dtype | None, **placement: Any) -> Array:
     if n < 0:
         raise jd.ArgumentError(f"`n` must not be negative, but is {n}")
-    order = jax.random.permutation(_next_key("randperm"), n)
+    order = jax.random.permutation(_next_key(), n)
     return cast(order, given_or(dtype, np.int64))
 
 
@@ -119,7 +119,7 @@ def native_dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array
     if train is False or p == 0:
         return jnp.asarray(x), jnp.ones(jnp.shape(x), bool)
     require("`input`", x.dtype, FLOAT, COMPLEX)
-    keep = jax.random.bernoulli(_next_key("native_dropout"), np.float32(1 - p), x.shape)
+    keep = jax.random.bernoulli(_next_key(), np.float32(1 - p), x.shape)
     wide = widen(x)
     return cast(wide * cast(keep, wide.dtype) * (0 if p == 1 else 1 / (1 - p)), x.dtype), keep
 

@@ -39,7 +39,7 @@ def sum_over(x: Array, dims: Ints | None, keepdim: bool, *, dtype: np.dtype | No
 
 @jd.op(f"aten::sum(Tensor self, {_DTYPE}) -> Tensor", composite=True)
 def sum_all(x: Array, *, dtype: np.dtype | None) -> Array:
-    return sum_over(x, None, dtype=dtype)
+    return sum_over(x, None, False, dtype=dtype)
 
 
 @jd.op(f"aten::prod.dim_int(Tensor self, int dim, bool keepdim=False, {_DTYPE}) -> Tensor")
@@ -61,7 +61,7 @@ def mean_over(x: Array, dims: Ints | None, keepdim: bool, *, dtype: np.dtype | N
 
 @jd.op(f"aten::mean(Tensor self, {_DTYPE}) -> Tensor")
 def mean_all(x: Array, *, dtype: np.dtype | None) -> Array:
-    return mean_over(x, None, dtype=dtype)
+    return mean_over(x, None, False, dtype=dtype)
 
 
 @jd.op(f"aten::cumsum(Tensor self, int dim, {_DTYPE}) -> Tensor")
@@ -102,7 +102,7 @@ def _define_spread(name: str, finish: Callable[[Array], Array]) -> None:
 
     @jd.op(f"aten::{name}(Tensor self, bool unbiased=True) -> Tensor", composite=True)
     def whole(x: Array, unbiased: bool) -> Array:
-        return over(x, None, unbiased)
+        return over(x, None, unbiased, False)
 
 
 _define_spread("var", lambda variance: variance)
@@ -137,7 +137,7 @@ def _define_truth(name: str, fn: Reduce) -> None:
 
     @jd.op(f"aten::{name}(Tensor self) -> Tensor", composite=True, preferred=True)
     def whole(x: Array) -> Array:
-        return over_several(x)
+        return over_several(x, None, False)
 
 
 _define_truth("any", jnp.any)
@@ -175,7 +175,7 @@ def _define_extreme(name: str, extreme: Reduce, position: Reduce) -> None:
 
     @jd.op(f"aten::{name}(Tensor self) -> Tensor", composite=True)
     def whole(x: Array) -> Array:
-        return values(x)
+        return values(x, [], False)
 
 
 _define_extreme("max", jnp.max, jnp.argmax)

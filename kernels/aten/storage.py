@@ -99,7 +99,7 @@ def resize(x: Array, size: Ints, *, memory_format: Any) -> Array:
 
 @jd.op("aten::_local_scalar_dense(Tensor self) -> Scalar", composite=True)
 def item(x: Array) -> Any:
-    values = concrete(x, "aten::_local_scalar_dense turns a tensor into a Python number")
+    values = concrete(x, "the result is a Python number")
     if values.size == 0:
         raise jd.ShapeError("`self` is empty, so it has no value")
     return values.item(0)
@@ -107,5 +107,5 @@ def item(x: Array) -> Any:
 
 @jd.op("aten::nonzero(Tensor self) -> Tensor", composite=True)
 def nonzero(x: Array) -> Array:
-    values = concrete(x, "the shape of aten::nonzero's result depends on the values of `self`")
+    values = concrete(x, "the result's shape depends on the values of `self`")
     return jnp.asarray(np.argwhere(values), canonical(np.int64))

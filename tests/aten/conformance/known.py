@@ -8,7 +8,7 @@ _DIFFERENCES = {
         ("as_strided.partial_views", _ALL, (1, 2)),
     ],
     "a jax.Ref can't change its shape": [("resize_", _ALL, (0, 2))],
-    "over one element the weight's gradient is 0; PyTorch gives its rounding error over sqrt(eps)": [
+    "over one element the weight's gradient is 0; PyTorch gives a rounding error": [
         ("native_layer_norm", ["float32"], (8, 10)),
         ("nn.functional.layer_norm", ["float32"], (2,)),
     ],

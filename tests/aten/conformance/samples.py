@@ -23,13 +23,16 @@ _OTHER_NAMES = {
     "fft", "fftn", "float", "grid_sample", "hfft", "ifft2", "ihfft", "interpolate", "irfft",
     "irfftn", "item", "long", "pad", "pdist", "rfft", "rfftn", "to", "vector_norm",
 }  # fmt: skip
-_OTHER_MODULES = ("masked.", "sparse.", "special.", "linalg.diagonal", "bmm.triton")
+# Other operators under our names. Circular padding only slices memory that it has yet to fill.
+_NOT_OURS = (
+    "masked.", "sparse.", "special.", "linalg.diagonal", "bmm.triton", "nn.functional.pad.circular",
+)  # fmt: skip
 
 
 def _is_ours(info):
     name = info.name.rpartition(".")[2]
     known = name in _OTHER_NAMES or name in dir(jd.ops.aten)
-    return known and not info.full_name.startswith(_OTHER_MODULES)
+    return known and not info.full_name.startswith(_NOT_OURS)
 
 
 INFOS = {info.full_name: info for info in op_db if _is_ours(info)}
