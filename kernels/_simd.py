@@ -6,7 +6,6 @@ arithmetic and comparisons, a scalar beside a vector is converted to its dtype a
 Importing this module imports Numba.
 """
 
-import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -252,6 +251,18 @@ def store_first(typing: Any, array: Any, position: Any, count: Any, value: Any) 
 
 
 @intrinsic
+def stream(typing: Any, array: Any, position: Any, value: Any) -> Any:
+    """As `store`, past the caches, for results too large for them. The address must be aligned."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, signature, arguments, arguments[2].type)
+        written = builder.store(arguments[2], address, align=VECTOR_BYTES)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    return types.none(array, types.intp, Vector(array.dtype)), generate
+
+
+@intrinsic
 def prefetch(typing: Any, array: Any, position: Any) -> Any:
     """Starts to fetch the cache line at `position`. Harmless outside the array."""
 
@@ -330,39 +341,6 @@ def sum_lanes(typing: Any, vector: Any) -> Any:
 def max_lane(typing: Any, vector: Any) -> Any:
     """The largest lane of a floating-point vector that holds no NaN."""
     return _reduction(vector, lambda at, a, b: at.select(at.fcmp_ordered(">", a, b), a, b))
-
-
-@intrinsic
-def exp_nonpositive(typing: Any, x: Any) -> Any:
-    """`exp` of float32 lanes that are at most 0, or NaN, to a relative error of 3e-7.
-
-    Results too small for a normal number are 0, as XLA's are.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (x,) = arguments
-
-        def constant(value: float) -> Any:
-            return x.type([value] * LANES)
-
-        # exp(x) = 2**n * exp(r) with |r| <= log(2) / 2. Adding `rounder` rounds to an integer
-        # and leaves the exponent field of 2**n in the low bits.
-        rounder = constant(1.5 * 2**23 + 127)
-        rounded = emit_fma(builder, x, constant(1 / math.log(2)), rounder)
-        n = builder.fsub(rounded, rounder)
-        shift = emit_indices([23] * LANES)
-        power = builder.bitcast(builder.shl(builder.bitcast(rounded, shift.type), shift), x.type)
-        # log(2) in two parts, the first so short that its product with n is exact.
-        short = round(math.log(2) * 512) / 512
-        r = emit_fma(builder, n, constant(-short), x)
-        r = emit_fma(builder, n, constant(short - math.log(2)), r)
-        series = constant(1 / math.factorial(6))
-        for degree in reversed(range(6)):
-            series = emit_fma(builder, series, r, constant(1 / math.factorial(degree)))
-        underflows = builder.fcmp_ordered("<", x, constant(-126 * math.log(2)))
-        return builder.select(underflows, constant(0.0), builder.fmul(series, power))
-
-    return (x(x), generate) if x == Vector(types.float32) else None
 
 
 def _define_operator(function: Any, emit: Callable[..., Any], gives_mask: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Attention in JAX: whole, in blocks of queries, and through cuDNN. Each takes the schema's arguments."""
+"""Kernels of `nn::attention` that JAX traces: whole, in blocks of queries, and through cuDNN."""
 
 import math
 from collections.abc import Callable

@@ -18,7 +18,6 @@ from .._simd import (
     LANES,
     VECTOR_BYTES,
     any_lane,
-    exp_nonpositive,
     first_lanes,
     fma,
     lane_numbers,
@@ -31,7 +30,8 @@ from .._simd import (
 )
 from .._tuning import share
 from ._attention_jax import MASKED_LOGIT
-from ._tiles import DEPTH, TILE_COLUMNS, Matrix, multiply, transpose
+from ._rows_numba import exp_nonpositive
+from ._tiles import DEPTH, Matrix, multiply, transpose
 
 STRIP = 2 * LANES
 
@@ -45,7 +45,7 @@ class Problem(NamedTuple):
     s: int
     k: int
     width: int
-    """`h`, rounded up to whole tiles."""
+    """`h`, rounded up to whole vectors."""
     scale: float
     is_causal: bool
 
@@ -74,21 +74,21 @@ def _scratch(rows: int, columns: int) -> np.ndarray:
 
 
 @jd.numba_helper
-def _describe(query: np.ndarray, key: np.ndarray, scale: float | None, is_causal: bool) -> Problem:
+def describe(query: np.ndarray, key: np.ndarray, scale: float | None, is_causal: bool) -> Problem:
     t, n, h = query.shape[-3:]
     s, k, _ = key.shape[-3:]
     factor = 1 / np.sqrt(h) if scale is None else scale
-    return Problem(t, n, h, s, k, _round_up(h, TILE_COLUMNS), factor, is_causal)
+    return Problem(t, n, h, s, k, _round_up(h, LANES), factor, is_causal)
 
 
 @jd.numba_helper
-def _query_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
+def query_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
     """The strip's part of an array that is shaped like the queries."""
     return array.ravel(), ((strip.batch * p.t + strip.first) * p.n + strip.head) * p.h, p.n * p.h
 
 
 @jd.numba_helper
-def _key_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
+def key_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
     """The part that the strip reads of an array that is shaped like the keys."""
     heads = array.shape[-2]
     head = strip.head // (p.n // heads)
@@ -108,13 +108,20 @@ def _copy(out: Matrix, source: Matrix, rows: int, columns: int) -> bool:
 
 
 @jd.numba_helper
-def _spread(out: np.ndarray, array: np.ndarray, shape: Any, p: Problem, strip: Strip) -> None:
-    """Fills `out[key, query]` from a bias or a mask. Any of its axes may be broadcast."""
-    heads, rows, columns = array.shape[-3:]
+def find_plane(array: np.ndarray, shape: tuple[int, ...], strip: Strip) -> int:
+    """Which `[t, s]` matrix of a bias or a mask serves the strip, for queries of `shape`."""
+    heads = array.shape[-3]
     plane, step, batch = strip.head % heads, heads, strip.batch
     for axis in range(4, array.ndim + 1):
         plane += batch % shape[-axis] % array.shape[-axis] * step
         batch, step = batch // shape[-axis], step * array.shape[-axis]
+    return plane
+
+
+@jd.numba_helper
+def _spread(out: np.ndarray, array: np.ndarray, plane: int, p: Problem, strip: Strip) -> None:
+    """Fills `out[key, query]` from a bias or a mask. Either of its last axes may be broadcast."""
+    rows, columns = array.shape[-2:]
     source = array.ravel()
     if rows == 1:
         for key in range(columns):
@@ -134,14 +141,6 @@ def _reach(matrix: np.ndarray, keys: int, strip: Strip) -> int:
             if any_lane(load_first(matrix, key * STRIP + lane, strip.size - lane, 0) != 0):
                 return key + 1
     return 1
-
-
-@jd.numba_helper(inline=True)
-def _hide(x: Any, hidden: float, visible: np.ndarray, key: int, lane: int, horizon: Any) -> Any:
-    """`x`, with `hidden` for each query that can't see the key."""
-    if len(visible):
-        x = where(load(visible, key * STRIP + lane) != 0, x, hidden)
-    return where(horizon >= key, x, hidden)
 
 
 @jd.numba_helper(inline=True)
@@ -168,7 +167,9 @@ def _softmax(
             logit = load(weights, at) * p.scale
             if len(biases):
                 logit += load(biases, at)
-            logit = _hide(logit, MASKED_LOGIT, visible, key, lane, horizon)
+            if len(visible):
+                logit = where(load(visible, at) != 0, logit, MASKED_LOGIT)
+            logit = where(horizon >= key, logit, MASKED_LOGIT)
             peak = where(logit > peak, logit, peak)
             store(weights, at, logit)
         total = splat(weights, 0)
@@ -235,7 +236,7 @@ def forward(
     is_causal: bool,
     out: np.ndarray,
 ) -> None:
-    p = _describe(query, key, scale, is_causal)
+    p = describe(query, key, scale, is_causal)
     keys, values = _scratch(p.s, p.width), _scratch(p.s, p.width)
     queries, weights = _scratch(p.h, STRIP), _scratch(p.s, STRIP)
     biases = _scratch(0 if bias is None else p.s, STRIP)
@@ -248,15 +249,15 @@ def forward(
         strip = Strip(head // p.n, head % p.n, first, min(STRIP, p.t - first))
         if held != head // (p.n // p.k):
             held = head // (p.n // p.k)
-            _copy((keys, 0, p.width), _key_rows(key, p, strip), p.s, p.h)
-            is_finite = _copy((values, 0, p.width), _key_rows(value, p, strip), p.s, p.h)
-        transpose((queries, 0, STRIP), _query_rows(query, p, strip), strip.size, p.h)
+            _copy((keys, 0, p.width), key_rows(key, p, strip), p.s, p.h)
+            is_finite = _copy((values, 0, p.width), key_rows(value, p, strip), p.s, p.h)
+        transpose((queries, 0, STRIP), query_rows(query, p, strip), strip.size, p.h)
         if bias is not None:
-            _spread(biases, bias, query.shape, p, strip)
+            _spread(biases, bias, find_plane(bias, query.shape, strip), p, strip)
         if mask is not None:
-            _spread(visible, mask, query.shape, p, strip)
+            _spread(visible, mask, find_plane(mask, query.shape, strip), p, strip)
         seen = _weigh(weights, keys, queries, biases, visible, p, strip, is_finite)
-        _mix(_query_rows(out, p, strip), queries, weights, values, seen, p, strip)
+        _mix(query_rows(out, p, strip), queries, weights, values, seen, p, strip)
 
 
 @jd.numba_helper
@@ -279,7 +280,9 @@ def _softmax_backward(
         for key in range(keys):
             at = key * STRIP + lane
             slope = load(weights, at) * (load(slopes, at) - mean)
-            store(slopes, at, _hide(slope, 0, visible, key, lane, horizon))
+            if len(visible):
+                slope = where(load(visible, at) != 0, slope, 0)
+            store(slopes, at, where(horizon >= key, slope, 0))
 
 
 def backward(
@@ -299,7 +302,7 @@ def backward(
     dvalue: np.ndarray,
     dbias: np.ndarray,
 ) -> None:
-    p = _describe(query, key, scale, is_causal)
+    p = describe(query, key, scale, is_causal)
     keys, values = _scratch(p.s, p.width), _scratch(p.s, p.width)
     dkeys, dvalues = _scratch(p.s, p.width), _scratch(p.s, p.width)
     weights, slopes = _scratch(p.s, STRIP), _scratch(p.s, STRIP)
@@ -310,17 +313,17 @@ def backward(
     start, stop = share(task, n_tasks, query.size // (p.t * p.h))
     for head in range(start, stop):
         whole = Strip(head // p.n, head % p.n, 0, p.t)
-        is_finite = _copy((keys, 0, p.width), _key_rows(key, p, whole), p.s, p.h)
-        is_finite &= _copy((values, 0, p.width), _key_rows(value, p, whole), p.s, p.h)
+        is_finite = _copy((keys, 0, p.width), key_rows(key, p, whole), p.s, p.h)
+        is_finite &= _copy((values, 0, p.width), key_rows(value, p, whole), p.s, p.h)
         dkeys[:] = dvalues[:] = 0
         for first in range(0, p.t, STRIP):
             strip = Strip(whole.batch, whole.head, first, min(STRIP, p.t - first))
-            may_skip = is_finite & _copy(queries, _query_rows(query, p, strip), strip.size, p.h)
-            may_skip &= _copy(grads, _query_rows(grad, p, strip), strip.size, p.h)
+            may_skip = is_finite & _copy(queries, query_rows(query, p, strip), strip.size, p.h)
+            may_skip &= _copy(grads, query_rows(grad, p, strip), strip.size, p.h)
             if bias is not None:
-                _spread(biases, bias, query.shape, p, strip)
+                _spread(biases, bias, find_plane(bias, query.shape, strip), p, strip)
             if mask is not None:
-                _spread(visible, mask, query.shape, p, strip)
+                _spread(visible, mask, find_plane(mask, query.shape, strip), p, strip)
             transpose((columns, 0, STRIP), queries, strip.size, p.h)
             seen = _weigh(weights, keys, columns, biases, visible, p, strip, may_skip)
             over_queries, over_features = (seen, p.h, strip.size), (seen, strip.size, p.h)
@@ -336,6 +339,6 @@ def backward(
             for at in range(0, seen * STRIP, LANES):
                 store(slopes, at, load(slopes, at) * p.scale)
             multiply((dkeys, 0, p.width), slope, queries, over_queries, False, True)
-            _mix(_query_rows(dquery, p, strip), columns, slopes, keys, seen, p, strip)
-        _copy(_key_rows(dkey, p, whole), (dkeys, 0, p.width), p.s, p.h)
-        _copy(_key_rows(dvalue, p, whole), (dvalues, 0, p.width), p.s, p.h)
+            _mix(query_rows(dquery, p, strip), columns, slopes, keys, seen, p, strip)
+        _copy(key_rows(dkey, p, whole), (dkeys, 0, p.width), p.s, p.h)
+        _copy(key_rows(dvalue, p, whole), (dvalues, 0, p.width), p.s, p.h)

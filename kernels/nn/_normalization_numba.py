@@ -8,9 +8,9 @@ import jdispatch as jd
 
 from .._simd import fma, lanes, load_first, prefetch, splat, store_first, sum_lanes
 from .._tuning import share
+from ._rows_numba import RUN, should_stream, write
 
-# Sums of sums stay accurate: so many elements of a row, or so many rows, are added up apart.
-RUN = 1024
+# The weight gradients of so many rows are added up apart, for accuracy.
 ROWS_A_RUN = 128
 
 Scaling = tuple[Any, Any, Any]
@@ -66,7 +66,7 @@ def _forward(
     eps: float,
     out: np.ndarray,
 ) -> None:
-    n = weight.size
+    n, streams = weight.size, should_stream(out, 2)
     first, last = share(task, n_tasks, x.size // n)
     for start in range(first * n, last * n, n):
         scaling = _scaling(x, start, n, eps, bias is not None)
@@ -75,7 +75,7 @@ def _forward(
             y = _normalized(x, start + j, n - j, scaling) * load_first(weight, j, n - j, 0)
             if bias is not None:
                 y += load_first(bias, j, n - j, 0)
-            store_first(out, start + j, n - j, y)
+            write(out, start + j, n - j, y, streams)
 
 
 @jd.numba_helper(inline=True)
@@ -95,7 +95,7 @@ def _backward(
     dweight: np.ndarray,
     dbias: np.ndarray | None,
 ) -> None:
-    n, real = weight.size, x.dtype.type
+    n, real, streams = weight.size, x.dtype.type, should_stream(dx, 3)
     first, last = share(task, n_tasks, x.size // n)
     sums = np.zeros(2 * n, x.dtype)
     for row in range(first, last):
@@ -106,10 +106,8 @@ def _backward(
             plain = along = splat(x, 0)
             for j in range(run, min(run + RUN, n), lanes(x)):
                 prefetch(x, start + n + j)
-                g, unit = (
-                    load_first(grad, start + j, n - j, 0),
-                    _normalized(x, start + j, n - j, scaling),
-                )
+                g = load_first(grad, start + j, n - j, 0)
+                unit = _normalized(x, start + j, n - j, scaling)
                 slope = g * load_first(weight, j, n - j, 0)
                 plain, along = plain + slope, fma(slope, unit, along)
                 _add(sums, j, n - j, g * unit)
@@ -119,12 +117,12 @@ def _backward(
             projection += sum_lanes(along)
         # As in the catch-all, centering spreads an infinite gradient over the row as NaN.
         mean = real(0 if dbias is None else total + 0 * projection) / real(n)
-        share_along = real(projection) / real(n)
+        overlap = real(projection) / real(n)
         for j in range(0, n, lanes(x)):
             prefetch(grad, start + n + j)
             slope = load_first(grad, start + j, n - j, 0) * load_first(weight, j, n - j, 0) - mean
-            slope = fma(_normalized(x, start + j, n - j, scaling), -share_along, slope)
-            store_first(dx, start + j, n - j, slope * scaling[2])
+            slope = fma(_normalized(x, start + j, n - j, scaling), -overlap, slope)
+            write(dx, start + j, n - j, slope * scaling[2], streams)
         if row + 1 == last or (row - first + 1) % ROWS_A_RUN == 0:
             for j in range(n):
                 dweight[j] += sums[j]

@@ -39,31 +39,43 @@ def _addresser(context: Any, builder: Any, kind: Any, matrix: Any) -> Any:
     return address
 
 
+def _emit_tile(builder: Any, out: Any, a: Any, b: Any, depth: Any, add: Any, columns: int) -> None:
+    zero = ir.VectorType(ir.FloatType(), columns)(None)
+    sums = [cgutils.alloca_once_value(builder, zero) for _ in range(TILE_ROWS)]
+    with cgutils.for_range(builder, depth) as loop:
+        right = builder.load(b(loop.index, 0, columns), align=4)
+        for row, total in enumerate(sums):
+            one = builder.load(a(row, loop.index, 1), align=4)
+            left = builder.shuffle_vector(one, one, emit_indices([0] * columns))
+            builder.store(emit_fma(builder, left, right, builder.load(total)), total)
+    with builder.if_then(add):
+        for row, total in enumerate(sums):
+            before = builder.load(out(row, 0, columns), align=4)
+            builder.store(builder.fadd(before, builder.load(total)), total)
+    for row, total in enumerate(sums):
+        builder.store(builder.load(total), out(row, 0, columns), align=4)
+
+
 @intrinsic
-def _multiply_tile(typing: Any, out: Any, a: Any, b: Any, depth: Any, flip: Any, add: Any) -> Any:
-    """Sets or adds to a tile of `out` the product of `a`, or its transpose, and `b`."""
+def _multiply_tile(
+    typing: Any, out: Any, a: Any, b: Any, depth: Any, is_narrow: Any, flip: Any, add: Any
+) -> Any:
+    """Sets or adds to a tile of `out` the product of `a`, or its transpose, and `b`.
+
+    A narrow tile is one vector wide.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, a, b = (_addresser(context, builder, *x) for x in zip(signature.args, arguments[:3]))
-        depth, flip, add = arguments[3:]
-        zero = ir.VectorType(ir.FloatType(), TILE_COLUMNS)(None)
-        sums = [cgutils.alloca_once_value(builder, zero) for _ in range(TILE_ROWS)]
-        with builder.if_else(flip) as branches:
-            for branch, order in zip(branches, (-1, 1)):
-                with branch, cgutils.for_range(builder, depth) as loop:
-                    right = builder.load(b(loop.index, 0, TILE_COLUMNS), align=4)
-                    for row, total in enumerate(sums):
-                        one = builder.load(a(*(row, loop.index)[::order], 1), align=4)
-                        left = builder.shuffle_vector(one, one, emit_indices([0] * TILE_COLUMNS))
-                        builder.store(emit_fma(builder, left, right, builder.load(total)), total)
-        with builder.if_then(add):
-            for row, total in enumerate(sums):
-                before = builder.load(out(row, 0, TILE_COLUMNS), align=4)
-                builder.store(builder.fadd(before, builder.load(total)), total)
-        for row, total in enumerate(sums):
-            builder.store(builder.load(total), out(row, 0, TILE_COLUMNS), align=4)
+        depth, is_narrow, flip, add = arguments[3:]
+        with builder.if_else(flip) as orders:
+            for order, left in zip(orders, (lambda i, j, count: a(j, i, count), a)):
+                with order, builder.if_else(is_narrow) as widths:
+                    for width, columns in zip(widths, (LANES, TILE_COLUMNS)):
+                        with width:
+                            _emit_tile(builder, out, left, b, depth, add, columns)
 
-    return types.none(out, a, b, types.intp, types.boolean, types.boolean), generate
+    return types.none(out, a, b, types.intp, *[types.boolean] * 3), generate
 
 
 @intrinsic
@@ -94,7 +106,7 @@ def multiply(
     """Sets `out` to `a @ b`, or to `a.T @ b` if `flip`, or adds that to it.
 
     `shape` gives the rows, the columns and the length of the sums. Rows and columns are rounded up
-    to whole tiles, for which the arrays must have room.
+    to `TILE_ROWS` and `LANES`, for which the arrays must have room.
     """
     rows, columns, depth = shape
     for start in range(0, depth, DEPTH):
@@ -105,7 +117,7 @@ def multiply(
                     (out[0], out[1] + row * out[2] + column, out[2]),
                     (a[0], a[1] + left, a[2]),
                     (b[0], b[1] + start * b[2] + column, b[2]),
-                    min(DEPTH, depth - start), flip, add or start > 0,
+                    min(DEPTH, depth - start), columns - column <= LANES, flip, add or start > 0,
                 )  # fmt: skip
 
 

@@ -23,19 +23,25 @@ _HEADS = "Float<*b t n h> query, Float<*b s k h> key, Float<*b s k h> value"
 class GroupedHeads(jd.traits.Trait):
     """The heads of `query` fall into equal groups, one for each head of `key`."""
 
-    def verify_call(self, schema: Any, arguments: Sequence[Any]) -> None:
+    def verify_call(self, schema: jd.Schema, arguments: Sequence[Any]) -> None:
         named = {argument.name: value for argument, value in zip(schema.arguments, arguments)}
         n, k = named["query"].shape[-2], named["key"].shape[-2]
         if k == 0 or n % k:
             raise jd.ShapeError(
                 f"{schema.name}: `query` has {n} heads, which is not a multiple of the {k} of `key`"
             )
-        if named.get("bias_keys", 0) not in (
-            0,
-            0 if named["bias"] is None else named["key"].shape[-3],
-        ):
+
+
+@dataclasses.dataclass(frozen=True)
+class AllKeysOrNone(jd.traits.Trait):
+    """`bias_keys` asks for the whole gradient of a `bias`, or for none of it."""
+
+    def verify_call(self, schema: jd.Schema, arguments: Sequence[Any]) -> None:
+        _, _, key, _, bias, *_, bias_keys = arguments
+        if bias_keys != 0 and (bias is None or bias_keys != key.shape[-3]):
             raise jd.ShapeError(
-                f"{schema.name}: `bias_keys` is {named['bias_keys']}, but must be 0 or, with a `bias`, the number of keys"
+                f"{schema.name}: `bias_keys` is {bias_keys}, but must be 0 or, if there is a "
+                f"`bias`, the number of keys ({key.shape[-3]})"
             )
 
 
@@ -46,7 +52,7 @@ class GroupedHeads(jd.traits.Trait):
     preferred=True,
 )
 def attention(*arrays: Any, scale: float | None, is_causal: bool) -> Array:
-    """`softmax(scale * query @ key.T + bias) @ value` for each head, as `jax.nn.dot_product_attention`.
+    """`softmax(scale * query @ key.T + bias) @ value`, as `jax.nn.dot_product_attention`.
 
     There are `t` queries, `s` keys and `h` features. The `n` heads of `query` share the `k` heads
     of `key` and `value`: head `i` uses head `i // (n // k)`. `scale` defaults to `1 / sqrt(h)`.
@@ -58,9 +64,9 @@ def attention(*arrays: Any, scale: float | None, is_causal: bool) -> Array:
     key gets NaN, and with no keys at all the result is 0. A hidden value that is not finite still
     gives NaN. Logits and softmax are in float32, or in float64 for float64 arguments.
 
-    On a CPU, temporary memory grows linearly with `t` and `s`, in the backward pass too, unless the
-    gradient of `bias` is wanted. The kernel `"cudnn"` takes half precision and no `mask`. It has not
-    been run on a GPU, so it is used only when pinned or tuned.
+    On a CPU, temporary memory grows linearly with `t` and `s`. So it does in the backward pass,
+    unless the gradient of `bias` is wanted. The CUDA kernel `"cudnn"` takes half precision and no
+    `mask`. It has not been run on a GPU, so it is used only when pinned or tuned.
     """
     return _attention_jax.whole(*arrays, scale=scale, is_causal=is_causal)
 
@@ -83,12 +89,12 @@ def _few_axes(
     " Bool<*#b #n #t #s>? mask, *, float? scale=None, bool is_causal=False, int bias_keys=0)"
     " -> (Float<*b t n h> dquery, Float<*b s n h> dkey, Float<*b s n h> dvalue,"
     " Float<*b n t bias_keys> dbias)",
-    traits=[jd.traits.Batched, GroupedHeads],
+    traits=[jd.traits.Batched, GroupedHeads, AllKeysOrNone],
 )
 def attention_backward(*arrays: Any, **options: Any) -> tuple[Array, ...]:
     """The gradients of `attention`'s arguments, before their sums over shared heads and axes.
 
-    `bias_keys` is `s` if the gradient of `bias` is wanted, and otherwise 0.
+    `dbias` is the gradient of the logits of the first `bias_keys` keys: `s` of them, or none.
     """
     return backward_of(_attention_jax.whole)(*arrays, **options)
 
@@ -102,8 +108,17 @@ def _is_long(query: Any, key: Any, *others: Any, **options: Any) -> bool:
     return bool(query.shape[-3] >= 4 * BLOCK and key.shape[-3] >= 4 * BLOCK)
 
 
-def _suits_strips(query: Any, key: Any, value: Any, bias: Any, mask: Any, **options: Any) -> bool:
+def _is_worth_a_call(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> bool:
     return have_one_dtype(query, key, value, bias) and _products(query, key) >= 1 << 12
+
+
+def _suits_strips(query: Any, key: Any, *others: Any, **options: Any) -> bool:
+    return _is_worth_a_call(query, key, *others) and not _has_few_queries(query, key, *others)
+
+
+def _has_few_queries(query: Any, key: Any, *others: Any, **options: Any) -> bool:
+    t, s = query.shape[-3], key.shape[-3]
+    return _is_worth_a_call(query, key, *others) and (t < 4 or t * s <= 128)
 
 
 def _suits_cudnn(query: Any, key: Any, value: Any, bias: Any, mask: Any, **options: Any) -> bool:
@@ -126,9 +141,13 @@ def _after_grad(function: Any) -> Any:
 
 
 def _forward_tasks(query: Any, key: Any, *others: Any, **options: Any) -> int:
-    # A task copies the keys and values of each head that it works on, so it should have many queries.
+    # A task copies each head's keys and values, so it needs many queries to use them on.
     *batch, t, n, _ = query.shape
     return task_count(_products(query, key) // 4, math.prod(batch) * n * -(-t // 128))
+
+
+def _decoding_tasks(query: Any, key: Any, *others: Any, **options: Any) -> int:
+    return task_count(2 * _products(query, key), math.prod(query.shape[:-1]))
 
 
 def _backward_tasks(grad: Any, query: Any, key: Any, *others: Any, **options: Any) -> int:
@@ -143,6 +162,9 @@ attention_backward.register_kernel("cpu", name="blocked", when=_after_grad(_is_l
 
 attention.register_kernel("cpu", name="strips", when=_suits_strips)(
     host_kernel("_attention_numba:forward", _forward_tasks, ("float32",))
+)
+attention.register_kernel("cpu", name="few_queries", when=_has_few_queries)(
+    host_kernel("_decoding_numba:forward", _decoding_tasks, ("float32",))
 )
 attention_backward.register_kernel(
     "cpu",

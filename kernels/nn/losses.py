@@ -72,7 +72,7 @@ def cross_entropy_backward(grad: Array, logits: Array, labels: Array) -> Array:
 
 
 def _is_worth_a_call(logits: Any, labels: Any) -> bool:
-    return bool(logits.size >= 2048 and logits.shape[-1] >= 8)
+    return bool(logits.size >= 4096 and logits.shape[-1] >= 8)
 
 
 def _tasks(logits: Any, labels: Any) -> int:

@@ -81,7 +81,7 @@ def layer_norm_backward(grad: Array, x: Array, weight: Array, eps: float) -> tup
 
 def _is_worth_a_call(x: Any, *others: Any) -> bool:
     *arrays, _ = others
-    return have_one_dtype(x, *arrays) and x.size >= 2048 and x.shape[-1] >= 8
+    return have_one_dtype(x, *arrays) and x.size >= 4096 and x.shape[-1] >= 8
 
 
 def _forward_tasks(x: Any, *others: Any) -> int:
@@ -90,7 +90,7 @@ def _forward_tasks(x: Any, *others: Any) -> int:
 
 def _backward_tasks(grad: Any, *others: Any) -> int:
     # Each task has its own weight gradient to clear and to add, which takes a few rows' time.
-    return task_count(2 * grad.size, grad.size // grad.shape[-1] // 32)
+    return task_count(2 * grad.size, grad.size // grad.shape[-1] // 64)
 
 
 # XLA passes over all the data once for each sum. These finish a row while it is in the cache.
