@@ -161,7 +161,7 @@ def _replace(tree: Any, applies: Any, replacement: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     if not any(map(applies, leaves)):
         return tree
-    return structure.unflatten([replacement(leaf) if applies(leaf) else leaf for leaf in leaves])
+    return jax.tree.unflatten(structure, [replacement(x) if applies(x) else x for x in leaves])
 
 
 def _is_key(dtype: Any) -> bool:

@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib
@@ -70,7 +71,10 @@ class Source:
 
     def _with_headers(self) -> list[bytes]:
         pairs = zip(("", *self.flags), self.flags)
-        folders = [f.removeprefix("-I") for before, f in pairs if before == "-I" or f[:2] == "-I"]
+        folders: list[Any] = [
+            f.removeprefix("-I") for before, f in pairs if before == "-I" or f[:2] == "-I"
+        ]
+        files: list[tuple[Path, bytes]]
         if isinstance(self.code, Path):
             files = [(self.code.parent, self.code.read_bytes())]
         else:

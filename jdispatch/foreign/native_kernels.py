@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import secrets
+from _ctypes import CFuncPtr
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,7 @@ class NativeKernel(ForeignKernel):
     def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         results = jax.tree.leaves(call.results)
         buffers, aliases = list(operands), dict(call.aliases)
-        if call.poison:
+        if call.poison and call.platform == "cpu":
             host.poison(buffers, aliases, results)
         target = self._target(call, len(buffers) - len(operands) + call.ordered, int(call.ordered))
         return CustomCall(target, results, _attributes(call), aliases, call.ordered)(*buffers)
@@ -191,7 +192,7 @@ def _find(library: ctypes.CDLL, symbol: str, label: str) -> Any:
 
 def _stages(target: Any) -> Stages:
     def address(handler: Any) -> Any:
-        if isinstance(handler, ctypes._CFuncPtr):
+        if isinstance(handler, CFuncPtr):
             return ctypes.cast(handler, ctypes.c_void_p).value
         if type(handler).__name__ == "PyCapsule":
             return _capsule_pointer(handler, _capsule_name(handler))

@@ -17,7 +17,7 @@ from jdispatch.errors import RegistrationError
 from jdispatch.foreign import numba_handler
 from jdispatch.foreign.numba_layout import Layout
 from jdispatch.foreign.numba_loader import MachineCode, target_machine
-from jdispatch.registry.fingerprint import dotted_names, fingerprint
+from jdispatch.registry.fingerprint import dotted_names, fingerprint, numba_overloads
 
 _ENVIRONMENT = "_ZN08NumbaEnv"
 _ADDRESS = "numba.dynamic.globals"
@@ -160,7 +160,12 @@ def _refreshed(function: Any, options: Mapping[str, Any]) -> Any:
 
 
 def _is_helper(value: Any) -> bool:
-    return isinstance(value, types.FunctionType) and hasattr(value, "__jdispatch_helper__")
+    if not isinstance(value, types.FunctionType):
+        return False
+    if hasattr(value, "__jdispatch_helper__"):
+        return True
+    overloads = [] if value.__module__.startswith("numba.") else numba_overloads(value)
+    return any(getattr(f, "__qualname__", "").startswith("register_jitable.") for f in overloads)
 
 
 def _helper(function: Any, inherited: Mapping[str, Any]) -> Any:

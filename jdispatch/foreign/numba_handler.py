@@ -6,7 +6,8 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 
 from jdispatch.foreign import numba_pool, xla_abi
 from jdispatch.foreign.llvm_structs import WORD, Builder, word

@@ -293,10 +293,11 @@ class _Arranger:
             return group("record" if names else "tuple", names or (), value)
         if isinstance(value, dict) and value and all(isinstance(key, str) for key in value):
             return group("dict", value, value.values())
-        if dataclasses.is_dataclass(value) and jax.tree.structure(value).node_data():
+        is_pytree = not jax.tree_util.all_leaves([value])
+        if is_pytree and dataclasses.is_dataclass(value):
             names = [field.name for field in dataclasses.fields(value)]
             return group("record", names, [getattr(value, name) for name in names])
-        if jax.tree.structure(value).node_data() and hasattr(value, "__dict__"):
+        if is_pytree and hasattr(value, "__dict__"):
             return group("record", vars(value), vars(value).values())
         raise _Unsupported(f"a `{type(value).__name__}` object")
 

@@ -123,6 +123,7 @@ def _extension(name: str) -> Any:
     )
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    sys.modules.pop(name, None)  # A later `import numba` must attach it to its package.
     return module
 
 

@@ -46,7 +46,8 @@ _DATA = _word(xla_abi.Buffer, "data")
 _DIMS = _word(xla_abi.Buffer, "dims")
 _ITEM = -_BASE // 8
 
-_BYTES_A_BLOCK = 1 << 16
+# Handing the GIL to another thread costs about as much as sorting this many bytes.
+_BYTES_A_BLOCK = 1 << 19
 _NUMBERS = (bool, int, float, complex)
 
 plans: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
@@ -71,6 +72,8 @@ class Plan:
     fills_out: bool
     zeroed: bool
     per_block: bool
+    key: int = 0
+    """By which the handler finds it in `plans`."""
 
     def __post_init__(self) -> None:
         self._inputs = [(slot.dtype, len(slot.shape)) for slot in self.inputs]
@@ -89,10 +92,7 @@ class Plan:
         """All that tells two plans of one function apart."""
         slots = [(len(s.shape), s.dtype, s.batch_rank, s.is_scalar) for s in self.inputs]
         slots += [(len(s.shape), s.dtype, s.batch_rank, False) for s in self.outputs]
-        trees = jax.tree.map(
-            lambda leaf: slice(leaf.index) if isinstance(leaf, Slot) else leaf,
-            (self.args, self.kwargs, self.results),
-        )
+        trees = jax.tree.map(_stand_in, (self.args, self.kwargs, self.results))
         return self.label, trees, slots, self.written, self.fills_out
 
     def __call__(self, frame: int) -> str | None:
@@ -170,6 +170,17 @@ class Plan:
             inputs = outputs = []
 
 
+def is_handle(leaf: Any) -> bool:
+    """Whether an argument counts by its identity, not its value."""
+    return not isinstance(leaf, (Slot, *_NUMBERS, str, np.dtype, np.generic))
+
+
+def _stand_in(leaf: Any) -> Any:
+    if isinstance(leaf, Slot):
+        return "array", leaf.index
+    return ("handle", id(leaf)) if is_handle(leaf) else ("value", leaf)
+
+
 def _views(buffers: int, kinds: list[tuple[np.dtype, int]], memory: memoryview) -> list[Any]:
     views = []
     position = (buffers >> 3) + _ITEM
@@ -189,8 +200,8 @@ def _getter(tree: Any) -> Callable[[list[Any]], Any]:
     leaves, structure = jax.tree.flatten(tree)
     if not any(isinstance(leaf, Slot) for leaf in leaves):
         return lambda arrays: tree
-    return lambda arrays: structure.unflatten(
-        [arrays[leaf.index] if isinstance(leaf, Slot) else leaf for leaf in leaves]
+    return lambda arrays: jax.tree.unflatten(
+        structure, [arrays[leaf.index] if isinstance(leaf, Slot) else leaf for leaf in leaves]
     )
 
 
@@ -202,6 +213,7 @@ def _match(value: Any, expected: Any, found: dict[int, Any]) -> None:
     if isinstance(expected, list | tuple) and isinstance(value, list | tuple):
         values, slots, fits = value, expected, len(value) == len(expected)
     else:
+        structure: Any
         values, structure = jax.tree.flatten(value, lambda node: node is not value)
         slots, wanted = jax.tree.flatten(expected, lambda node: node is not expected)
         fits = structure == wanted

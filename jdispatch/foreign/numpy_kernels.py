@@ -5,6 +5,7 @@ import functools
 import inspect
 import secrets
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,10 +21,10 @@ from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.schema import Schema, check_signature, split_arguments
 
-_VALUES = (Slot, bool, int, float, complex, str, np.dtype, np.generic)
 _planning = threading.Lock()
+_in_use: weakref.WeakValueDictionary[Any, Plan] = weakref.WeakValueDictionary()
 # A program compiled ahead of time may outlive its kernel, so plans without handles are kept.
-_lasting: dict[tuple[str, int], tuple[int, Plan]] = {}
+_lasting: list[Plan] = []
 
 
 def numpy_kernel(
@@ -89,34 +90,32 @@ class NumpyKernel(ForeignKernel):
             zeroed=self.zeroed,
             per_block=self.per_block,
         )
-        has_handles = not all(isinstance(x, _VALUES) for x in jax.tree.leaves(frame.arguments))
-        key = self._enter(plan, has_handles)
+        has_handles = any(map(numpy_handler.is_handle, jax.tree.leaves(frame.arguments)))
+        plan = self._entered(plan, has_handles)
         return frame.emit(
             self._target,
             operands,
-            {"plan": np.int64(key)},
+            {"plan": np.int64(plan.key)},
             zeroed=self.zeroed or not plan.fills_out,
             keep_alive=plan if has_handles else None,
         )
 
-    def _enter(self, plan: Plan, has_handles: bool) -> int:
-        """The key by which the handler finds the plan."""
-        if has_handles:
-            # No program from another process or an earlier time can hold this key.
-            key = secrets.randbits(63)
-            numpy_handler.plans[key] = plan
-            return key
+    def _entered(self, plan: Plan, has_handles: bool) -> Plan:
+        """The plan, or an equal one that is in use, where the handler can find it."""
         content = fingerprint((self._target, plan.content))
+        identity = content, id(self.function), jax.tree.structure((plan.args, plan.kwargs))
         with _planning:
-            if (content, id(self.function)) not in _lasting:
-                key = int(content[:15], 16)
-                # Equal code may close over different objects; the first to come gets the same key
-                # in every process.
-                while key in numpy_handler.plans:
-                    key += 1
-                numpy_handler.plans[key] = plan
-                _lasting[content, id(self.function)] = key, plan
-            return _lasting[content, id(self.function)][0]
+            if known := _in_use.get(identity):
+                return known
+            # With a handle, no program from another process or an earlier time may hold the key.
+            plan.key = secrets.randbits(60) if has_handles else int(content[:15], 16)
+            # Equal code may close over different objects.
+            while plan.key in numpy_handler.plans:
+                plan.key += 1
+            numpy_handler.plans[plan.key] = _in_use[identity] = plan
+            if not has_handles:
+                _lasting.append(plan)
+            return plan
 
     def _fills_out(self, schema: Schema) -> bool:
         try:

@@ -18,7 +18,7 @@ from jdispatch.foreign import shutdown
 
 METADATA_EXTENSION = 1
 _ERROR_CODE_UNKNOWN = 2
-_HEADER = [("struct_size", c_size_t), ("extension_start", c_void_p)]
+_HEADER: list[Any] = [("struct_size", c_size_t), ("extension_start", c_void_p)]
 
 Handler = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 

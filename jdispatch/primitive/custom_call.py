@@ -104,7 +104,8 @@ def _lower_on_one_device(
         return [result[0] for result in mapped(jnp.arange(devices) == 0, zeros, operands)]
 
     with jax.sharding.use_abstract_mesh(mesh):
-        whole = [compat.result_aval(aval.shape, aval.dtype, ()) for aval in ctx.avals_in]
+        given: Sequence[Any] = ctx.avals_in
+        whole = [compat.result_aval(aval.shape, aval.dtype, ()) for aval in given]
         inner = ctx.replace(avals_in=whole, jaxpr_eqn_ctx=None)
         results = mlir.lower_fun(once)(inner, *operands)
     ctx.set_tokens_out(inner.tokens_out)

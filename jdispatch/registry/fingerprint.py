@@ -10,10 +10,12 @@ import ctypes
 import dis
 import functools
 import hashlib
+import os
 import sys
 import sysconfig
 import threading
 import types
+from _ctypes import CFuncPtr
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -100,12 +102,14 @@ class _Walk:
             return f"{_release(module)} {fn.__code__.co_qualname}", filter(callable, captured)
         return "function", (
             fn.__code__, fn.__defaults__, fn.__kwdefaults__, getattr(fn, "__jdispatch_helper__", 0),
-            *captured, *_reached(fn), *_numba_overloads(fn),
+            *captured, *_reached(fn), *numba_overloads(fn),
         )  # fmt: skip
 
     def _class(self, cls: type) -> tuple[str, Iterable[Any]]:
         if self._is_library(cls.__module__):
             return f"{_release(cls.__module__)} {cls.__qualname__}", ()
+        if _package(type(cls).__module__) == "numba":
+            return f"jitclass {vars(cls)['class_type'].struct}", cls.__bases__
         members = [item for item in vars(cls).items() if item[0] not in _CLASS_NOISE]
         return f"class {cls.__name__}", (cls.__bases__, *members)
 
@@ -125,7 +129,7 @@ class _Walk:
             return "method", (value.__func__, value.__self__)
         if isinstance(value, property):
             return "property", (value.fget, value.fset)
-        if isinstance(value, ctypes._CFuncPtr):
+        if isinstance(value, CFuncPtr):
             return f"address {ctypes.cast(value, ctypes.c_void_p).value}", ()
         if _package(kind.__module__) == "numba" and callable(value):
             # Dispatchers, intrinsics and ufuncs hold compiled code and identifiers of the process.
@@ -201,7 +205,8 @@ def _is_installed(package: str) -> bool:
     if package in sys.builtin_module_names:
         return True
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "__main__" and (file.startswith(_STANDARD_LIBRARY) or "-packages" in file)
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return package != "__main__" and (in_packages or file.startswith(_STANDARD_LIBRARY + os.sep))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -244,7 +249,7 @@ def _reached(fn: types.FunctionType) -> Iterator[Any]:
             yield [vars(value).get(name) for name in fn.__code__.co_names]
 
 
-def _numba_overloads(fn: types.FunctionType) -> list[Any]:
+def numba_overloads(fn: types.FunctionType) -> list[Any]:
     """What `numba.extending.overload` compiles in place of `fn`."""
     templates = sys.modules.get("numba.core.typing.templates")
     registered = templates.builtin_registry.globals if templates else ()

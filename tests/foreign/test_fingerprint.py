@@ -54,7 +54,11 @@ NUMBA_SOURCES = {
     "njit": "g = numba.njit(lambda: {})\ndef f(): return g()",
     "vectorize": "g = numba.vectorize(lambda x: x + {})\ndef f(x): return g(x)",
     "intrinsic": "g = numba.extending.intrinsic(lambda context: {})\ndef f(): return g()",
-    "overload": "def g(): ...\nnumba.extending.overload(g)(lambda: lambda: {})\ndef f(): return g()",
+    "overload": "def g(): ...\nnumba.extending.overload(g)(lambda: lambda: {})\nf = lambda: g()",
+    "jitclass": (
+        "from numba.experimental import jitclass\n"
+        "@jitclass\nclass C:\n def __init__(self): pass\n def g(self): return {}\nf = lambda: C()"
+    ),
 }
 
 

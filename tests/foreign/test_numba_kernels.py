@@ -221,19 +221,20 @@ def test_a_recursive_helper(ns):
     assert operator(ns, "(int n) -> Int32<>", jd.numba_kernel(kernel), None)(5) == 120
 
 
-def test_a_helper_redefined_under_one_that_is_compiled(ns):
+@pytest.mark.parametrize("mark", [numba.njit, numba.extending.register_jitable, jd.numba_helper])
+def test_a_helper_redefined_under_one_that_is_compiled(ns, mark):
     """As when a notebook's cell runs again. Numba alone would keep the first `inner`."""
     helpers = types.ModuleType("helpers")
-    vars(helpers)["njit"] = numba.njit
-    exec("@njit\ndef outer(v): return inner(v) + 1", vars(helpers))
+    vars(helpers)["mark"] = mark
+    exec("@mark\ndef outer(v): return inner(v) + 1", vars(helpers))
 
     def kernel(x, out):
         out[0] = helpers.outer(x[0])
 
     op = jd.define(f"{ns}::f{UNARY}")
     for factor in (2, 3):
-        exec(f"@njit\ndef inner(v): return v * {factor}", vars(helpers))
-        assert helpers.outer(np.float32(1)) == 3
+        exec(f"@mark\ndef inner(v): return v * {factor}", vars(helpers))
+        helpers.outer(np.float32(1))
         op.register_kernel("cpu")(jd.numba_kernel(kernel))
         assert op(jnp.ones(1)) == factor + 1
 

@@ -167,13 +167,25 @@ def test_a_handle_lives_as_long_as_its_program(ns):
     assert alive() is None
 
 
+def test_a_handle_with_sharded_operands(ns):
+    schema = f"{ns}::lookup(Any table, Float<*b n> x) -> Float<*b n>"
+    op = jd.define(schema, traits=[jd.traits.Batched])
+    op.register_kernel("cpu")(jd.numpy_kernel(lambda table, x: x * table.scale))
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+    x = jax.device_put(normal(8, 3), jax.NamedSharding(mesh, jax.P("a")))
+    program = jax.jit(lambda x: op(Table(5), x)).lower(x).compile()
+    jax.clear_caches()
+    gc.collect()
+    assert_close(program(x), x * 5)
+
+
 def test_numba_passes_over_a_handle(ns):
     op = lookup(ns)
     op.register_kernel("cpu", name="newer")(jd.numba_kernel(lambda table, x, out: None))
     assert_close(op(Table(2), X), 2 * X)
 
 
-@pytest.mark.parametrize("batch", [(), (0,), (3,), (50, 41)])
+@pytest.mark.parametrize("batch", [(), (0,), (3,), (150, 41)])
 def test_blocks_have_one_batch_axis(ns, batch):
     blocks = []
 
@@ -196,7 +208,7 @@ def test_an_error_in_any_block_reaches_the_caller(ns):
             raise ValueError(f"on {threading.current_thread().name}")
         return x
 
-    x = jnp.zeros((4096, 32))
+    x = jnp.zeros((8192, 32))
     op = unary(ns, kernel, per_block=True)
     fails("ValueError: on", op, x.at[-1].set(1))
     assert_close(op(x), x)

@@ -43,8 +43,8 @@ def test_eight_threads(ns, kernel):
     def work(thread):
         device = jax.devices("cpu")[thread % 4]
         for turn in range(5):
-            x = jax.device_put(np.full((256, 512), thread + turn, np.float32), device)
-            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="raised.*negative"):
+            x = jax.device_put(np.full((256, 640), thread + turn, np.float32), device)
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"raised.*negative"):
                 loop(-1 - x).block_until_ready()
             assert (np.asarray(loop(x)) == thread + turn + 10).all()
 
@@ -105,7 +105,11 @@ PROGRAM = """
     except Exception as error:
         report["raised"] = "ValueError: -1.0" in str(error)
     report["hits"] = sum(event.endswith("cache_hits") for event in events)
-    print(json.dumps(report | {"compiled": "numba" in sys.modules}))
+    report["compiled"] = "numba" in sys.modules
+    import numba
+
+    assert numba.njit(lambda: len(np.empty(3)))() == 3 and numba._helperlib and f(x) == g(x)
+    print(json.dumps(report))
 """
 
 
