@@ -144,7 +144,8 @@ def _exception(address: int | None) -> str:
     if not address:
         return "RuntimeError: the kernel failed with an exception that Numba does not describe"
     info = _ExceptionInfo.from_address(address)
-    kind, arguments, place = pickle.loads(ctypes.string_at(info.pickled, info.pickled_size))
+    # The place is left out: the same machine code serves the function wherever it stands.
+    kind, arguments, _ = pickle.loads(ctypes.string_at(info.pickled, info.pickled_size))
     if info.value_count:
         box = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(info.box_values)
         values = iter(box(info.values))
@@ -152,9 +153,7 @@ def _exception(address: int | None) -> str:
         arguments = [next(values) if gap else static for static, gap in zip(arguments, is_gap)]
         free = _extension("numba.core.runtime._nrt_python").c_helpers["Free"]
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(free)(address)
-    # The line is left out: the same machine code serves the function wherever it stands.
-    where = f" (in {place[0]})" if place else ""
-    return f"{(kind or RuntimeError).__name__}: {', '.join(map(str, arguments))}{where}"
+    return f"{(kind or RuntimeError).__name__}: {', '.join(map(str, arguments))}"
 
 
 def _report_exception(frame: int, raised: int | None) -> int:
