@@ -5,6 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 import jdispatch as jd
 
 Ints = Sequence[int]
@@ -59,16 +62,15 @@ def slide(
         before, after = sides[2 * axis : 2 * axis + 2]
         step, extent = stride[axis], (size[axis] - 1) * dilation[axis] + 1
         padded = before + image[axis] + after
-        count = (padded - extent + (step - 1 if ceil_mode else 0)) // step + 1
-        if ceil_mode and (count - 1) * step >= before + image[axis]:
-            count -= 1  # No window starts after the image.
+        count = (padded - extent) // step + 1
+        if ceil_mode and (padded - extent) % step and count * step < before + image[axis]:
+            after += count * step + extent - padded
+            count += 1
         if isinstance(count, int) and count < 1:
             raise jd.ShapeError(
                 f"{op}: the window spans {extent} {name}, but the padded image has {padded}; "
                 "pad it more, and check that it is (..., height, width, channels)"
             )
-        if ceil_mode:
-            after += max(0, (count - 1) * step + extent - padded)
         paddings.append((before, after))
         output.append(count)
     return Window(size, stride, dilation, tuple(paddings), tuple(output))
@@ -89,6 +91,11 @@ def check_gradient(op: str, grad: Any, image: Sequence[Any], *settings: Any) -> 
 def axis_setting(axis: int, stride: Ints, padding: Ints, dilation: Ints) -> tuple[int, int, int]:
     """The stride, the leading padding and the dilation of the rows (0) or the columns (1)."""
     return stride[-axis], padding[axis * len(padding) // 2], dilation[-axis]
+
+
+def larger(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`maximum`, for reductions. JAX 0.10 hands a plain one to a CPU library that loses NaN."""
+    return jnp.where(jnp.isnan(a), a, jnp.maximum(a, b))
 
 
 def image_rows(images: Any) -> Any:

@@ -20,7 +20,6 @@ Convolve = Callable[[Array, Array, Window], Array]
 _NAME = "nn::depthwise_conv2d"
 # Larger windows would make long programs: the catch-all loops, and the CPU kernels step aside.
 _MOST_UNROLLED = 64
-_LEAST_PRODUCTS = 512
 
 
 def _repeated(input: Array, weight: Array) -> Array:
@@ -37,7 +36,8 @@ def _sum_taps(input: Array, weight: Array, window: Window) -> Array:
         _repeated(input, weight), [(0, 0)] * (input.ndim - 3) + [*window.padding, (0, 0)]
     )
 
-    def term(*tap: Any) -> Array:
+    def term(number: Any) -> Array:
+        tap = divmod(number, window.size[1])
         patch, inside = padded, jnp.ones((1,) * input.ndim, bool)
         for k, axis in enumerate((input.ndim - 3, input.ndim - 2)):
             start, count, step = tap[k] * window.dilation[k], window.output[k], window.stride[k]
@@ -48,11 +48,8 @@ def _sum_taps(input: Array, weight: Array, window: Window) -> Array:
             inside &= jnp.expand_dims((at >= 0) & (at < input.shape[axis]), others)
         return jnp.where(inside, patch * jnp.expand_dims(weight[tap], range(input.ndim - 1)), 0)
 
-    first = term(0, 0)
-    if window.taps <= _MOST_UNROLLED:
-        return sum((term(*divmod(tap, window.size[1])) for tap in range(1, window.taps)), first)
-    step = jax.checkpoint(lambda tap, total: total + term(*divmod(tap, window.size[1])))
-    return lax.fori_loop(1, window.taps, step, first)
+    step = jax.checkpoint(lambda number, total: total + term(number), prevent_cse=False)
+    return lax.fori_loop(1, window.taps, step, term(0), unroll=window.taps <= _MOST_UNROLLED)
 
 
 def _group_convolution(input: Array, weight: Array, window: Window) -> Array:
@@ -72,7 +69,7 @@ def _group_convolution(input: Array, weight: Array, window: Window) -> Array:
 def _forward(
     convolve: Convolve, input: Array, weight: Array, bias: Array | None, *settings: Ints
 ) -> Array:
-    dtype = jnp.result_type(input, weight, *jax.tree.leaves(bias))
+    dtype = _result_type(input, weight, bias, *settings).dtype
     window = slide(_NAME, input.shape[-3:-1], weight.shape[:2], *settings)
     result = convolve(input.astype(dtype), weight.astype(dtype), window)
     if bias is not None:
@@ -83,21 +80,20 @@ def _forward(
 def _input_gradient(
     convolve: Convolve, grad: Array, weight: Array, input_size: Ints, *settings: Ints
 ) -> Array:
-    dtype = jnp.result_type(grad, weight)
-    input = jnp.zeros_like(grad, dtype, shape=(*grad.shape[:-3], *input_size, grad.shape[-1]))
+    result = _input_type(grad, weight, input_size, *settings)
+    input = jnp.zeros_like(grad, result.dtype, shape=result.shape)
     _, pull = jax.vjp(lambda input: _forward(convolve, input, weight, None, *settings), input)
-    return pull(grad.astype(dtype))[0]
+    return pull(grad.astype(result.dtype))[0]
 
 
 def _weight_gradient(
     convolve: Convolve, grad: Array, input: Array, kernel_size: Ints, *settings: Ints
 ) -> tuple[Array, Array]:
-    dtype = jnp.result_type(grad, input)
-    weight = jnp.zeros((kernel_size[0], kernel_size[-1], grad.shape[-1]), dtype)
-    _, pull = jax.vjp(
-        lambda *both: _forward(convolve, input, *both, *settings), weight, weight[0, 0]
-    )
-    return pull(grad.astype(dtype))
+    zeros = [
+        jnp.zeros(x.shape, x.dtype) for x in _weight_types(grad, input, kernel_size, *settings)
+    ]
+    result, pull = jax.vjp(lambda *both: _forward(convolve, input, *both, *settings), *zeros)
+    return pull(grad.astype(result.dtype))
 
 
 @jd.op(
@@ -147,7 +143,7 @@ def weight_backward(
 
 
 @depthwise_conv2d.register_shape_rule
-def _(input: Any, weight: Any, bias: Any, *settings: Ints) -> Any:
+def _result_type(input: Any, weight: Any, bias: Any, *settings: Ints) -> Any:
     channels, filters = input.shape[-1], weight.shape[-1]
     if filters != channels and (filters == 0 or channels == 0 or filters % channels != 0):
         raise jd.ShapeError(
@@ -160,14 +156,14 @@ def _(input: Any, weight: Any, bias: Any, *settings: Ints) -> Any:
 
 
 @input_backward.register_shape_rule
-def _(grad: Any, weight: Any, input_size: Ints, *settings: Ints) -> Any:
+def _input_type(grad: Any, weight: Any, input_size: Ints, *settings: Ints) -> Any:
     check_gradient(input_backward.name, grad, input_size, weight.shape[:2], *settings)
     shape = (*grad.shape[:-3], *input_size, grad.shape[-1])
     return jax.ShapeDtypeStruct(shape, jnp.result_type(grad, weight))
 
 
 @weight_backward.register_shape_rule
-def _(grad: Any, input: Any, kernel_size: Ints, *settings: Ints) -> Any:
+def _weight_types(grad: Any, input: Any, kernel_size: Ints, *settings: Ints) -> Any:
     check_gradient(weight_backward.name, grad, input.shape[-3:-1], kernel_size, *settings)
     shape = (kernel_size[0], kernel_size[-1], grad.shape[-1])
     dtype = jnp.result_type(grad, input)
@@ -186,9 +182,8 @@ class _Sizes(NamedTuple):
 
 
 def _forward_sizes(input: Any, weight: Any, bias: Any, *settings: Ints) -> _Sizes:
-    height, width = slide(_NAME, input.shape[-3:-1], weight.shape[:2], *settings).output
-    rows = math.prod(input.shape[:-3]) * height
-    return _Sizes((input, weight, bias), weight.shape[:2], rows * width * weight.shape[-1], rows)
+    result = _result_type(input, weight, bias, *settings)
+    return _Sizes((input, weight, bias), weight.shape[:2], result.size, image_rows(result))
 
 
 def _input_sizes(grad: Any, weight: Any, *_: Ints) -> _Sizes:
@@ -201,7 +196,11 @@ def _weight_sizes(grad: Any, input: Any, kernel_size: Ints, *_: Ints) -> _Sizes:
     return _Sizes((grad, input), (kernel_size[0], kernel_size[-1]), grad.size, pieces)
 
 
-def _register(op: Any, sizes: Callable[..., _Sizes], in_jax: Any, in_numba: str) -> None:
+def _register(
+    op: Any, sizes: Callable[..., _Sizes], in_jax: Any, in_numba: str, least: int
+) -> None:
+    """Gives `op` its cost model and its kernels; the CPU's runs from `least` products up."""
+
     def constants(*arguments: Any) -> tuple[int, int, int]:
         stride, _, dilation = arguments[-3:]
         return sizes(*arguments).window[1], stride[-1], dilation[-1]
@@ -216,7 +215,7 @@ def _register(op: Any, sizes: Callable[..., _Sizes], in_jax: Any, in_numba: str)
             have_one_dtype(*arrays)
             and first.shape[-1] == second.shape[-1]
             and max(constants(*arguments)[:2]) <= _MOST_UNROLLED
-            and products(*arguments) >= _LEAST_PRODUCTS
+            and products(*arguments) >= least
         )
 
     def tasks(*arguments: Any) -> int:
@@ -233,9 +232,9 @@ def _register(op: Any, sizes: Callable[..., _Sizes], in_jax: Any, in_numba: str)
 
 
 # XLA's CPU convolution takes the channels one at a time, each as a tiny matrix product.
-_register(depthwise_conv2d, _forward_sizes, _forward, "forward")
-_register(input_backward, _input_sizes, _input_gradient, "input_gradient")
-_register(weight_backward, _weight_sizes, _weight_gradient, "weight_gradient")
+_register(depthwise_conv2d, _forward_sizes, _forward, "forward", least=128)
+_register(input_backward, _input_sizes, _input_gradient, "input_gradient", least=1)
+_register(weight_backward, _weight_sizes, _weight_gradient, "weight_gradient", least=1)
 depthwise_conv2d.register_interface(jd.interfaces.Autocast, jd.interfaces.Autocast.LOWER)
 
 

@@ -12,7 +12,7 @@ import jdispatch as jd
 
 from .._tuning import task_count
 from ._rows import have_one_dtype, widened
-from ._window import FLOATS
+from ._window import FLOATS, larger
 
 Array = jax.Array
 _NAME = "nn::embedding_bag"
@@ -34,15 +34,15 @@ class _Bags:
         include_last_offset: bool,
         padding_idx: int | None,
     ) -> None:
-        input = _signed(input)
+        input = _wide(input)
         counted = (input >= 0) & (input < rows)
         if padding_idx is not None:
-            counted &= input != padding_idx % rows
+            counted &= input != (padding_idx + rows if padding_idx < 0 else padding_idx)
         self.owners = None
+        self.count = _count_bags(offsets, include_last_offset)
         if offsets is not None:
             length = input.shape[-1]
-            self.count = offsets.shape[-1] - include_last_offset
-            starts = lax.cummax(jnp.clip(_signed(offsets), 0, length), offsets.ndim - 1)
+            starts = lax.cummax(jnp.clip(_wide(offsets), 0, length), offsets.ndim - 1)
             find = _over_batch(
                 lambda row: jnp.searchsorted(row, jnp.arange(length), "right"), input
             )
@@ -59,6 +59,10 @@ class _Bags:
     def reduce(self, entries: Array, how: str, identity: Any) -> Array:
         """The "sum", "max" or "min" of the entries that count, for each bag."""
         entries = jnp.where(self.counted, entries, identity)
+        if self.owners is None and how == "max":
+            return lax.reduce(
+                entries, np.array(identity, entries.dtype), larger, [entries.ndim - 2]
+            )
         if self.owners is None:
             return getattr(jnp, how)(entries, -2, initial=identity)
         segment = getattr(jax.ops, f"segment_{how}")
@@ -75,11 +79,18 @@ class _Bags:
         return self.reduce(self.counted.astype(np.int32), "sum", 0)
 
 
-def _signed(indices: Array) -> Array:
-    """The indices in a dtype that holds any table's size. Huge unsigned ones stay out of range."""
-    if indices.dtype.itemsize < 4:
-        return indices.astype(np.int32)
-    return indices
+def _count_bags(offsets: Any, include_last_offset: bool) -> Any:
+    """How many bags each row of `input` holds."""
+    if offsets is None:
+        return 1
+    if include_last_offset and offsets.shape[-1] == 0:
+        raise jd.ShapeError(f"{_NAME}: `include_last_offset` needs at least one offset")
+    return offsets.shape[-1] - include_last_offset
+
+
+def _wide(indices: Array) -> Array:
+    """The indices in a dtype that holds any table's size."""
+    return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
 
 
 def _over_batch(fn: Any, input: Array) -> Any:
@@ -145,6 +156,7 @@ def embedding_bag(
     f"nn::embedding_bag_backward(Float<*b m d> grad, {_BAGS}, *, str mode,"
     " Float<*b n>? per_sample_weights, bool include_last_offset, int? padding_idx)"
     " -> Float<v d> dweight",
+    traits=[jd.traits.Batched(summed=("dweight",))],
 )
 def embedding_bag_backward(
     grad: Array,
@@ -161,6 +173,8 @@ def embedding_bag_backward(
     bags = _Bags(input, weight.shape[0], offsets, include_last_offset, padding_idx)
     dtype = jnp.result_type(grad, weight, *jax.tree.leaves(per_sample_weights))
     scales = None if per_sample_weights is None else per_sample_weights.astype(dtype)
+    if grad.size == 0:
+        return jnp.zeros_like(weight, dtype)
     result, pull = jax.vjp(
         lambda weight: _pool(bags, weight, mode, scales, choose=True), widened(weight.astype(dtype))
     )
@@ -184,13 +198,15 @@ def sample_backward(
     """The gradient of `embedding_bag`'s `per_sample_weights`, given the same `grad`."""
     bags = _Bags(input, weight.shape[0], offsets, include_last_offset, padding_idx)
     dtype = jnp.result_type(grad, weight)
+    if grad.size == 0:
+        return jnp.zeros_like(input, dtype)
     grads = widened(grad.astype(dtype))
     grads = grads if offsets is None else bags.spread(grads)
     products = jnp.where(bags.counted, bags.look_up(weight.astype(dtype)) * grads, 0)
     return products.sum(-1).astype(dtype)
 
 
-def _count_bags(
+def _checked_count(
     weight: Any,
     offsets: Any,
     *,
@@ -208,11 +224,7 @@ def _count_bags(
         raise jd.ArgumentError(
             f"{_NAME}: `padding_idx` is {padding_idx}, but `weight` has {weight.shape[0]} rows"
         )
-    if offsets is None:
-        return 1
-    if include_last_offset and offsets.shape[-1] == 0:
-        raise jd.ShapeError(f"{_NAME}: `include_last_offset` needs at least one offset")
-    return offsets.shape[-1] - include_last_offset
+    return _count_bags(offsets, include_last_offset)
 
 
 def _floats(*arrays: Any, per_sample_weights: Any = None, **_: Any) -> list[Any]:
@@ -221,13 +233,13 @@ def _floats(*arrays: Any, per_sample_weights: Any = None, **_: Any) -> list[Any]
 
 @embedding_bag.register_shape_rule
 def _pooled(input: Any, weight: Any, offsets: Any, **options: Any) -> Any:
-    count = _count_bags(weight, offsets, **options)
+    count = _checked_count(weight, offsets, **options)
     shape = (*input.shape[:-1], *(() if offsets is None else (count,)), weight.shape[1])
     return jax.ShapeDtypeStruct(shape, jnp.result_type(*_floats(weight, **options)))
 
 
 def _gradient_type(shape: Any, grad: Any, weight: Any, offsets: Any, **options: Any) -> Any:
-    if (count := _count_bags(weight, offsets, **options)) != grad.shape[-2]:
+    if (count := _checked_count(weight, offsets, **options)) != grad.shape[-2]:
         raise jd.ShapeError(f"{_NAME}: `grad` has {grad.shape[-2]} bags, but there are {count}")
     return jax.ShapeDtypeStruct(shape, jnp.result_type(*_floats(grad, weight, **options)))
 
@@ -299,10 +311,10 @@ embedding_bag.register_kernel("cpu", name="registers", when=_fits)(
 )
 embedding_bag_backward.register_kernel(
     "cpu", name="by_rows", when=lambda *a, mode, **k: mode != "max" and _fits(*a, **k)
-)(_kernel("weight_gradient", _tasks_by_rows))
+)(_kernel("weight_gradient", _tasks_by_rows, copies=False))
 embedding_bag_backward.register_kernel(
     "cpu", name="by_columns", when=lambda *a, mode, **k: mode == "max" and _fits(*a, **k)
-)(_kernel("max_gradient", _tasks_by_columns))
+)(_kernel("max_gradient", _tasks_by_columns, copies=False))
 sample_backward.register_kernel("cpu", name="dots", when=_fits)(
     _kernel("sample_gradient", _tasks_by_bags, zeroed=True)
 )

@@ -12,7 +12,7 @@ import jdispatch as jd
 
 from .._tuning import task_count
 from ._rows import have_one_dtype, host_kernel, widened
-from ._window import FLOATS, Ints, Window, check_gradient, image_rows, slide
+from ._window import FLOATS, Ints, Window, check_gradient, image_rows, larger, slide
 
 Array = jax.Array
 # The CPU kernels number a window's pixels in the lanes of a float32 vector.
@@ -73,7 +73,7 @@ def max_pool2d(
     last NaN, or else the first that equals the maximum.
     """
     window = _window(input, kernel_size, stride, padding, dilation, ceil_mode)
-    return _reduce_windows(input, _lowest(input.dtype), lax.max, window)
+    return _reduce_windows(input, _lowest(input.dtype), larger, window)
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -91,6 +91,7 @@ def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Arra
 )
 def max_pool2d_backward(grad: Array, input: Array, *settings: Any) -> Array:
     """The gradient of `max_pool2d`'s input, given that of its result."""
+    dtype = _gradient_type(grad, input, *settings).dtype
     *batch, height, width, channels = input.shape
     pixels = jnp.arange(height * width, dtype=np.int32).reshape(height, width, 1)
     operands = widened(lax.stop_gradient(input)), jnp.broadcast_to(pixels, input.shape)
@@ -100,7 +101,6 @@ def max_pool2d_backward(grad: Array, input: Array, *settings: Any) -> Array:
     def add_up(grad: Array, winners: Array) -> Array:
         return jnp.zeros_like(grad, shape=height * width).at[winners].add(grad, mode="drop")
 
-    dtype = jnp.result_type(grad, input)
     shape = (math.prod(batch), math.prod(grad.shape[-3:-1]), channels)
     each_plane = jax.vmap(jax.vmap(add_up, 1, 1))
     result = each_plane(widened(grad.astype(dtype)).reshape(shape), winners.reshape(shape))
@@ -114,7 +114,7 @@ def _pooled(input: Any, *settings: Any) -> Any:
 
 
 @max_pool2d_backward.register_shape_rule
-def _(grad: Any, input: Any, *settings: Any) -> Any:
+def _gradient_type(grad: Any, input: Any, *settings: Any) -> Any:
     check_gradient(max_pool2d_backward.name, grad, input.shape[-3:-1], *settings)
     return jax.ShapeDtypeStruct(input.shape, jnp.result_type(grad, input))
 
