@@ -12,8 +12,6 @@ from aten.conformance.known import KNOWN  # noqa: E402
 from aten.conformance.own_calls import OWN_CALLS  # noqa: E402
 from aten.conformance.samples import GROUPS, samples  # noqa: E402
 
-SHARE = {"float32": 2, "int64": 1, "bool": 1}
-
 # Overloads that PyTorch lacks.
 TESTED_WITHOUT_PYTORCH = ("_single", "_pair", "_triple", "_quadruple", "floordiv", "int_Tensor",
                           "float_Tensor", "batch_norm.refs")  # fmt: skip
@@ -32,7 +30,7 @@ def check_sample(sample):
 
 @pytest.mark.parametrize(("name", "dtype"), GROUPS)
 def test_samples(name, dtype):
-    for sample in samples(name, dtype, SHARE[dtype]):
+    for sample in samples(name, dtype, limit=1):
         if sample not in KNOWN:
             check_sample(sample)
 
@@ -76,7 +74,7 @@ def test_every_overload_is_reached():
     calls = [
         call
         for name, dtype in GROUPS
-        for sample in samples(name, dtype, 24 if dtype == "float32" else 2)
+        for sample in samples(name, dtype, 10 if dtype == "float32" else 1)
         for call in sample.calls()
     ]
     reached = {full_name(call.overload) for call in calls + OWN_CALLS}

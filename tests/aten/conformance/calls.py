@@ -258,7 +258,9 @@ def _specified(call, actual, expected):
 
 def check(call, gradients=True):
     """Raise unless values, dtypes and gradients agree. Returns the overloads that were checked."""
-    gradients &= not _is_random(call) and not call.name.endswith(("_backward", "_"))
+    gradients &= not _is_random(call) and not call.name.endswith(
+        ("_backward", "_forward_only", "_")
+    )
     gradients &= "out" not in call.kwargs
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

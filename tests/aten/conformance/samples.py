@@ -66,7 +66,7 @@ class Sample:
         return recorder.calls + [dataclasses.replace(call, overload=bag) for call in twins]
 
 
-@functools.lru_cache(maxsize=1)
+@functools.cache
 def _inputs(name, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
