@@ -33,6 +33,9 @@ from jdispatch.schema import Schema, parse_schema
 from jdispatch.scopes import autocast, use_kernel
 
 if _typing.TYPE_CHECKING:
+    from jdispatch.inspection.autotune import autotune
+    from jdispatch.inspection.cost import cost
+    from jdispatch.inspection.explain import explain
     from jdispatch.inspection.opcheck import opcheck
 else:
 
@@ -74,6 +77,9 @@ __all__ = [  # noqa: RUF022
     "ffi_kernel",
     # Choosing and checking
     "use_kernel",
+    "explain",
+    "cost",
+    "autotune",
     "opcheck",
     "autocast",
     # Errors

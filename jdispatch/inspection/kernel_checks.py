@@ -26,7 +26,7 @@ class Kernels:
     def checks(self) -> Iterator[Check]:
         """The catch-all comes first. The first kernel to pass is the reference for the rest."""
         for name in sorted(self._subject.table.kernels, key=lambda name: name != CATCH_ALL):
-            yield f"kernel `{name}`", functools.partial(self._check, name)
+            yield f"kernel `{name}`", functools.partial(self.check, name)
 
     def _device(self, name: str) -> Any:
         """`None` for where the arguments are, or the CPU for a kernel that runs only there."""
@@ -38,7 +38,7 @@ class Kernels:
             raise Skipped(why)
         return jax.local_devices(backend="cpu")[0]
 
-    def _check(self, name: str) -> None:
+    def check(self, name: str) -> None:
         subject = self._subject
         operands = subject.operands(self._device(name))
         with use_kernel(subject.operator, name), contexts.poison(True):

@@ -10,16 +10,16 @@ import jax
 
 from jdispatch import compat
 from jdispatch.display import Sheet, Shown
-from jdispatch.errors import ArgumentError, DerivativeError, OpCheckError
+from jdispatch.errors import ArgumentError, OpCheckError
 from jdispatch.inspection.comparison import Tolerance
 from jdispatch.inspection.derivative_checks import derivative_checks
 from jdispatch.inspection.kernel_checks import Kernels
 from jdispatch.inspection.program import Site, device_of
 from jdispatch.inspection.recording import record
 from jdispatch.inspection.structure_checks import check_vmap, trait_checks
-from jdispatch.inspection.subject import Check, Failed, Skipped, Subject
-from jdispatch.namespaces import operator_of, ops
-from jdispatch.operators import Operator
+from jdispatch.inspection.subject import Check, Failed, Outcomes, Skipped, Subject, exactly
+from jdispatch.namespaces import ops
+from jdispatch.operators import OPERATORS, Operator
 from jdispatch.overloads import Overloads, as_operator, choose
 from jdispatch.primitive.abstract import infer, verified_shapes
 from jdispatch.primitive.avals import is_inexact
@@ -29,7 +29,7 @@ from jdispatch.primitive.template import Template
 from jdispatch.registry import contexts, selection
 from jdispatch.registry.traits import SideEffect
 from jdispatch.schema import describe
-from jdispatch.scopes import autocast, use_kernel
+from jdispatch.scopes import use_kernel
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -74,9 +74,8 @@ def opcheck(
     if not isinstance(args, tuple | list):
         raise ArgumentError(f"opcheck takes `args` as a tuple: write `(x,)`, not {describe(args)}")
     subject = _subject(op, args, kwargs or {}, rtol, atol)
-    outcomes = _Outcomes()
-    # Kernels would round differently with TF32, and poisoned outputs hold NaN on purpose.
-    with jax.default_matmul_precision("highest"), jax.debug_nans(False), autocast(None):
+    outcomes = Outcomes()
+    with exactly():
         _check_all(subject, outcomes)
     arguments = ", ".join(map(describe, subject.arguments.fill(subject.originals)))
     call = f"{subject.operator.name}({arguments})"
@@ -85,32 +84,6 @@ def opcheck(
         lines = (f"\n  {name}: {why}" for name, why in report.failed.items())
         raise OpCheckError(f"{call} failed its checks:{''.join(lines)}", report) from outcomes.cause
     return report
-
-
-class _Outcomes:
-    def __init__(self) -> None:
-        self.passed: list[str] = []
-        self.skipped: dict[str, str] = {}
-        self.failed: dict[str, str] = {}
-        self.cause: BaseException | None = None
-
-    @contextlib.contextmanager
-    def noting(self, name: str) -> Iterator[None]:
-        """Notes why the block ended, if it ended early."""
-        try:
-            yield
-        except Skipped as skipped:
-            self.skipped[name] = str(skipped)
-        except Failed as failed:
-            self.failed[name], self.cause = str(failed), self.cause or failed.__cause__
-        except Exception as error:  # Whatever the user's code raises is a finding.
-            self.failed[name], self.cause = f"{type(error).__name__}: {error}", self.cause or error
-
-    def run(self, *checks: Check) -> None:
-        for name, check in checks:
-            with self.noting(name):
-                check()
-                self.passed.append(name)
 
 
 def _subject(
@@ -134,7 +107,7 @@ def _subject(
     return Subject(operator, template, operands, Tolerance.of(operands, rtol, atol))
 
 
-def _check_all(subject: Subject, outcomes: _Outcomes) -> None:
+def _check_all(subject: Subject, outcomes: Outcomes) -> None:
     table, batch, pin = subject.table, None, None
     with outcomes.noting("declared types"):
         jaxpr = jax.make_jaxpr(subject.run)(*subject.originals)
@@ -187,19 +160,19 @@ def _callee_checks(subject: Subject) -> Iterator[Check]:
     operands = subject.operands()
     try:
         calls = record(_with_gradient(subject.run), operands, has_kernels_to_check)
-    except (DerivativeError, TypeError, ValueError, NotImplementedError):
+    except (TypeError, ValueError, NotImplementedError):  # It has no reverse mode.
         calls = record(subject.run, operands, has_kernels_to_check)
     for found in calls:
-        operator = operator_of(found.call.primitive)
-        assert operator is not None
-        title = f"{operator.name}({', '.join(map(describe, found.seen.arguments))})"
+        site, operator = found.site, OPERATORS[found.site.call.entry.name]
+        assert site.seen is not None
+        title = f"{operator.name}({site.arguments})"
         if any(value is None for value in found.values):
             yield title, _skip_unknown
             continue
         precision = max(subject.tolerance.operands, Tolerance.of(found.values).operands)
         tolerance = dataclasses.replace(subject.tolerance, operands=precision)
-        callee = Subject(operator, found.call.arguments, found.values, tolerance)
-        for name, check in Kernels(callee, found.seen).checks():
+        callee = Subject(operator, site.call.arguments, found.values, tolerance)
+        for name, check in Kernels(callee, site.seen).checks():
             yield f"{name} of {title}", check
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ from jdispatch.primitive.linear_map import linear_map_p
 from jdispatch.registry import contexts
 from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.registry.selection import Choice
+from jdispatch.schema import describe
 
 _ARRAYS = (jax.Array, jax.Ref, jax.ShapeDtypeStruct)
 
@@ -37,6 +40,36 @@ class Site:
     choice: Choice | None
     body: Sequence["Node"] | None
     """What the equation is lowered to; `None` for a foreign kernel or a missing one."""
+    axes: Mapping[Any, int]
+    """The sizes of the mesh axes that a `shard_map` around it names."""
+    is_manual: bool
+    """Whether such a `shard_map` leaves XLA no axis to lay out."""
+
+    @property
+    def unmapped(self) -> Call:
+        return dataclasses.replace(self.call, maps=())
+
+    @property
+    def mapped_count(self) -> Any:
+        return math.prod(outer.size for outer in self.call.maps)
+
+    @functools.cached_property
+    def operand_types(self) -> list[jax.ShapeDtypeStruct]:
+        """Those that the kernel is chosen for."""
+        leaves = (
+            jax.tree.leaves(self.seen.arguments) if self.seen else map(avals.struct, self.types)
+        )
+        return [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+
+    @property
+    def arguments(self) -> str:
+        return ", ".join(map(describe, self.call.arguments.fill(self.operand_types)))
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for calls that look the same to a kernel."""
+        types = ((x.shape, x.dtype) for x in self.operand_types)
+        return self.call.entry, self.call.pin, self.call.arguments, *types
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +142,9 @@ class Reader:
     Given traced values for a jaxpr's inputs, it also works out those of each call's operands.
     """
 
-    def __init__(self, platform: str) -> None:
+    def __init__(self, platform: str, axes: Mapping[Any, int] | None = None) -> None:
         self.platform = platform
-        self._axes: dict[Any, int] = {}
+        self._axes = axes or {}
         self._sites: dict[tuple[Any, ...], Site] = {}
 
     def read(self, closed: Any, values: Sequence[Any] | None = None) -> list[Node]:
@@ -139,7 +172,7 @@ class Reader:
         inner = list(jaxprs_in_params(params))
         if isinstance(eqn.primitive, OperatorPrimitive):
             key = params[CALL], types
-            if key not in self._sites:
+            if key not in self._sites or (values and _lacks(self._sites[key], values)):
                 self._sites[key] = self._site(*key, values)
             return self._sites[key]
         if eqn.primitive is linear_map_p:
@@ -181,7 +214,9 @@ class Reader:
             )
             body = self.read(jaxpr, values)
         seen, choice = observed
-        return Site(call, types, values or [None] * len(types), seen, choice, body)
+        is_manual = bool(self._axes) and not jax.sharding.get_abstract_mesh().auto_axes
+        values = values or [None] * len(types)
+        return Site(call, types, values, seen, choice, body, self._axes, is_manual)
 
     def _trace(self, fn: Callable[..., Any], types: Any) -> Any:
         return jax.make_jaxpr(lambda *xs: fn(*xs), axis_env=list(self._axes.items()))(*types)
@@ -219,6 +254,10 @@ class Reader:
         outer, self._axes = self._axes, {**self._axes, **mesh.shape}
         yield
         self._axes = outer
+
+
+def _lacks(site: Site, values: Sequence[Any]) -> bool:
+    return any(x is None for x in site.values) and all(x is not None for x in values)
 
 
 def _can_run(eqn: Any, operands: Sequence[Any]) -> bool:

@@ -1,11 +1,13 @@
 """One call of an operator as a function of flat arrays, which checks can vary and transform."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jdispatch.inspection.comparison import Tolerance
 from jdispatch.operators import Operator
@@ -13,6 +15,7 @@ from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import unpack
 from jdispatch.registry.table import Table
 from jdispatch.schema import split_arguments
+from jdispatch.scopes import autocast
 
 KERNEL_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 """What a compiled program raises when a host kernel does: `jit` has two ways to run one."""
@@ -30,6 +33,41 @@ class Skipped(Exception):
 
 Check = tuple[str, Callable[[], None]]
 """A name, and a function that returns if the check passes."""
+
+
+class Outcomes:
+    """What became of each check that was run."""
+
+    def __init__(self) -> None:
+        self.passed: list[str] = []
+        self.skipped: dict[str, str] = {}
+        self.failed: dict[str, str] = {}
+        self.cause: BaseException | None = None
+
+    @contextlib.contextmanager
+    def noting(self, name: str) -> Iterator[None]:
+        """Notes why the block ended, if it ended early."""
+        try:
+            yield
+        except Skipped as skipped:
+            self.skipped[name] = str(skipped)
+        except Failed as failed:
+            self.failed[name], self.cause = str(failed), self.cause or failed.__cause__
+        except Exception as error:  # Whatever the user's code raises is a finding.
+            self.failed[name], self.cause = f"{type(error).__name__}: {error}", self.cause or error
+
+    def run(self, *checks: Check) -> None:
+        for name, check in checks:
+            with self.noting(name):
+                check()
+                self.passed.append(name)
+
+
+@contextlib.contextmanager
+def exactly() -> Iterator[None]:
+    """Turns off what makes kernels round differently, and lets poisoned outputs hold NaN."""
+    with jax.default_matmul_precision("highest"), autocast(None), jax.debug_nans(False):
+        yield
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,8 +129,10 @@ def replaced(values: Sequence[Any], indices: Sequence[int], new: Sequence[Any]) 
     return [given.get(index, value) for index, value in enumerate(values)]
 
 
-def like(array: jax.Array, values: Any) -> jax.Array:
-    """NumPy `values` with the type of `array`, weak or not, so that nothing compiles again."""
-    values = values.astype(array.dtype)
-    is_number = array.weak_type and not array.shape
-    return jax.device_put(values.item() if is_number else values, array.sharding)
+def like(array: Any, values: Any) -> jax.Array:
+    """`values` with the type of `array`, weak or not, so that nothing compiles again."""
+    if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+        values = np.asarray(values).astype(array.dtype)
+    if array.weak_type and not array.shape:
+        values = values.item()
+    return jax.device_put(values, array.sharding if getattr(array, "committed", False) else None)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jdispatch.errors import KernelNotFoundError
+from jdispatch.registry import tuning
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
 from jdispatch.registry.table import Table
@@ -42,6 +43,11 @@ def refusal(kernel: Kernel, call: KernelCall) -> str | None:
     return None
 
 
+def eligible(table: Table, call: KernelCall) -> list[Kernel]:
+    """The kernels that can take `call`, in the order of choice. Those that are opt-in too."""
+    return [kernel for kernel in _ranked(table) if refusal(kernel, call) is None]
+
+
 def choose(
     table: Table,
     call: KernelCall,
@@ -51,6 +57,9 @@ def choose(
     """The kernel for `call`. With `is_portable`, one that passes it wins over any that fails."""
     if pin is not None:
         return _pinned(table, call, pin)
+    tuned = _tuned(table, call)
+    if tuned and (not is_portable or is_portable(tuned.require())):
+        return tuned
     rejected: dict[str, str] = {}
     chosen = fallback = None
     for kernel in _ranked(table):
@@ -79,6 +88,24 @@ def _pinned(table: Table, call: KernelCall, pin: str) -> Choice:
         text = f"the pinned kernel `{pin}` can't run {_signature(call)} on {call.platform}: {why}"
         return Choice(None, message(table.schema, text), {pin: why, **others})
     return Choice(table.kernels[pin], "pinned", others)
+
+
+def _tuned(table: Table, call: KernelCall) -> Choice | None:
+    store = tuning.store()
+    if table.schema.full_name not in store.operators:
+        return None
+    able = eligible(table, call)
+    key = tuning.key_of(call, able)
+    outcome = store.outcomes.get(key) if key else None
+    winner = next((k for k in able if outcome and k.name == outcome.winner), None)
+    if outcome is None or winner is None:
+        return None
+    rejected = {
+        name: refusal(kernel, call) or outcome.rejected.get(name) or f"`{winner.name}` was faster"
+        for name, kernel in table.kernels.items()
+        if kernel is not winner
+    }
+    return Choice(winner, "tuned", rejected)
 
 
 def _group(kernel: Kernel) -> int:
