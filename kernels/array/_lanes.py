@@ -226,6 +226,7 @@ def _network(steps: Callable[[int], Iterator[int]], vectors: int) -> Any:
 
 
 sort_vector = _network(_bitonic_sort, 1)
+sort_two_vectors = _network(_bitonic_sort, 2)
 sort_block = _network(_bitonic_sort, BLOCK_VECTORS)
 sort_bitonic_block = _network(_halvings, BLOCK_VECTORS)
 

@@ -30,6 +30,11 @@ def has_rows(x: Any, *_: Any, **__: Any) -> bool:
     return bool(x.size and x.shape[-1] <= _LONGEST_ROW)
 
 
+def rows_of_at_least(length: int) -> Callable[..., bool]:
+    """A `when` that leaves shorter rows to XLA: here each costs as much as a whole vector."""
+    return lambda x, *_: has_rows(x) and x.shape[-1] >= length
+
+
 def is_convertible(x: Any, *_: Any, **__: Any) -> bool:
     """A `when` for the dtypes that the kernels lack and that `converted` maps to one of theirs."""
     lacked = x.dtype.itemsize < 4 or x.dtype.kind == "u"
@@ -57,6 +62,13 @@ def cpu_kernel(name: str, tasks: Callable[..., int], **options: Any) -> Any:
     """The Numba kernel `"module:function"` of this package, which keeps within its arrays."""
     options = {"dtypes": NUMBERS, "zeroed": False} | options
     return jd.numba_kernel(f"{__package__}.{name}", tasks=tasks, boundscheck=False, **options)
+
+
+def by_row(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
+    """Maps a function of vectors over the leading axes."""
+    for _ in x.shape[:-1]:
+        fn = jax.vmap(fn)
+    return fn(x, *others)
 
 
 def take(x: jax.Array, positions: jax.Array) -> jax.Array:

@@ -6,13 +6,24 @@ import numpy as np
 
 import jdispatch as jd
 
-from .._simd import first_lanes, fma, lanes, load, load_masked, splat, store, store_masked, where
+from .._simd import (
+    fma,
+    lanes,
+    load,
+    load_first,
+    splat,
+    store,
+    store_first,
+    where,
+)
 from .._tuning import share
 from ._lanes import lane, reverse_lanes, running_sum
 from ._sorting_numba import scratch
 from .scanning import STRIP
 
 Array = np.ndarray
+# Vectors of a row that are summed plainly before their sum joins the total without loss.
+_PLAIN_VECTORS = 4
 
 
 @jd.numba_helper
@@ -55,12 +66,11 @@ def cumsum(task: int, n_tasks: int, x: Array, reverse: bool, out: Array) -> None
         for t in range(n):
             line = start + (n - 1 - t if reverse else t) * c
             for at in range(0, width, lanes(x)):
-                inside = first_lanes(x, width - at)
-                term = load_masked(x, line + at, inside)
+                term = load_first(x, line + at, width - at, 0)
                 total, error = _add_exactly(load(totals, at), load(errors, at), term)
                 store(totals, at, total)
                 store(errors, at, error)
-                store_masked(out, line + at, total + error, inside)
+                store_first(out, line + at, width - at, total + error)
         column += width
 
 
@@ -73,19 +83,18 @@ def _clear(state: Array, width: int) -> None:
 @jd.numba_helper
 def _sum_row(x: Array, start: int, n: int, reverse: bool, out: Array) -> None:
     width = lanes(x)
-    total = error = splat(x, 0)
-    for done in range(0, n, width):
-        inside = first_lanes(x, n - done)
-        if reverse:
-            at = start + max(n - done - width, 0)
-            sums = reverse_lanes(running_sum(reverse_lanes(load_masked(x, at, inside))))
-            term = lane(sums, 0)
-        else:
-            at = start + done
-            sums = running_sum(load_masked(x, at, inside))
-            term = lane(sums, width - 1)
-        store_masked(out, at, total + (error + sums), inside)
-        total, error = _add_exactly(total, error, splat(x, term))
+    total = recent = zeros = splat(x, 0)
+    for block in range(0, n, _PLAIN_VECTORS * width):
+        for done in range(block, min(block + _PLAIN_VECTORS * width, n), width):
+            at = start + (max(n - done - width, 0) if reverse else done)
+            terms = load_first(x, at, n - done, 0)
+            if reverse:
+                sums = reverse_lanes(running_sum(reverse_lanes(terms)))
+            else:
+                sums = running_sum(terms)
+            store_first(out, at, n - done, total + (recent + sums))
+            recent += lane(sums, 0) if reverse else lane(sums, width - 1)
+        total, recent = _add_exactly(total, zeros, recent)
 
 
 def recurrence(task: int, n_tasks: int, a: Array, b: Array, h: Array) -> None:
@@ -97,18 +106,27 @@ def recurrence(task: int, n_tasks: int, a: Array, b: Array, h: Array) -> None:
             for i in range(row * n, (row + 1) * n):
                 value = a.flat[i] * value + b.flat[i]
                 h.flat[i] = value
-        return
-    states = scratch(4 * STRIP, h.dtype)
-    while column < stop:
-        start, width = _next_run(a, column, stop)
-        _clear(states, width)
-        for line in range(start, start + n * c, c):
-            for at in range(0, width, lanes(a)):
-                inside, i = first_lanes(a, width - at), line + at
-                state = fma(load_masked(a, i, inside), load(states, at), load_masked(b, i, inside))
-                store(states, at, state)
-                store_masked(h, i, state, inside)
-        column += width
+    elif c <= lanes(a):  # The state fits in a register, and no step waits for memory.
+        for start in range(column * n, stop * n, n * c):
+            state = splat(h, 0)
+            for i in range(start, start + n * c, c):
+                state = _step(a, b, h, i, c, state)
+    else:
+        states = scratch(4 * STRIP, h.dtype)
+        while column < stop:
+            start, width = _next_run(a, column, stop)
+            _clear(states, width)
+            for line in range(start, start + n * c, c):
+                for at in range(0, width, lanes(a)):
+                    store(states, at, _step(a, b, h, line + at, width - at, load(states, at)))
+            column += width
+
+
+@jd.numba_helper(inline=True)
+def _step(a: Array, b: Array, h: Array, i: int, count: int, state: Any) -> Any:
+    state = fma(load_first(a, i, count, 0), state, load_first(b, i, count, 0))
+    store_first(h, i, count, state)
+    return state
 
 
 def recurrence_backward(
@@ -123,17 +141,31 @@ def recurrence_backward(
                 value += dh.flat[i]
                 da.flat[i], db.flat[i] = value * (h.flat[i - 1] if i > row * n else zero), value
                 value *= a.flat[i]
-        return
-    carries = scratch(4 * STRIP, h.dtype)
-    while column < stop:
-        start, width = _next_run(a, column, stop)
-        _clear(carries, width)
-        for line in range(start + (n - 1) * c, start - 1, -c):
-            for at in range(0, width, lanes(a)):
-                inside, i = first_lanes(a, width - at), line + at
-                total = load(carries, at) + load_masked(dh, i, inside)
-                before = load_masked(h, i - c, inside) if line > start else splat(h, 0)
-                store(carries, at, total * load_masked(a, i, inside))
-                store_masked(da, i, total * before, inside)
-                store_masked(db, i, total, inside)
-        column += width
+    elif c <= lanes(a):
+        for start in range(column * n, stop * n, n * c):
+            carry = splat(h, 0)
+            for i in range(start + (n - 1) * c, start - 1, -c):
+                before = load_first(h, i - c, c if i > start else 0, 0)
+                carry = _step_back(a, dh, da, db, i, c, before, carry)
+    else:
+        carries = scratch(4 * STRIP, h.dtype)
+        while column < stop:
+            start, width = _next_run(a, column, stop)
+            _clear(carries, width)
+            for line in range(start + (n - 1) * c, start - 1, -c):
+                for at in range(0, width, lanes(a)):
+                    i, count = line + at, width - at
+                    before = load_first(h, i - c, count if line > start else 0, 0)
+                    carry = _step_back(a, dh, da, db, i, count, before, load(carries, at))
+                    store(carries, at, carry)
+            column += width
+
+
+@jd.numba_helper(inline=True)
+def _step_back(
+    a: Array, dh: Array, da: Array, db: Array, i: int, count: int, before: Any, carry: Any
+) -> Any:
+    total = carry + load_first(dh, i, count, 0)
+    store_first(da, i, count, total * before)
+    store_first(db, i, count, total)
+    return total * load_first(a, i, count, 0)

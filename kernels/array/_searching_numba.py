@@ -4,10 +4,11 @@ import numpy as np
 
 import jdispatch as jd
 
-from .._simd import first_lanes, lanes, load, load_masked, splat, store
+from .._simd import lanes, load, splat, store
 from .._tuning import share
-from ._lanes import add_atomically, count_lanes, key_dtype, lane, last_key, sort_keys
+from ._lanes import add_atomically, count_lanes, key_dtype, last_key
 from ._sorting_numba import read_keys, scratch
+from .searching import KEYS_A_SEARCH
 
 Array = np.ndarray
 # Searches that advance together, so that their cache misses overlap.
@@ -20,8 +21,7 @@ def searchsorted(
     n, width = sorted.size, lanes(sorted)
     first, stop = share(task, n_tasks, values.size)
     queries, nodes = scratch(_BATCH, key_dtype(sorted)), np.empty(_BATCH, np.int64)
-    # Building the tree reads every key, which few queries don't repay.
-    use_tree = 64 * (stop - first) >= n
+    use_tree = KEYS_A_SEARCH * values.size >= n
     tree = scratch(n + n // 2 + 64 * width if use_tree else 0, key_dtype(sorted))
     levels = np.empty(64, np.int64)
     height = _build_tree(sorted, tree, levels) if use_tree else 0
@@ -72,12 +72,15 @@ def _build_tree(sorted: Array, tree: Array, levels: Array) -> int:
 
 @jd.numba_helper
 def _bisect(sorted: Array, queries: Array, count: int, starts: Array) -> None:
-    span, one = sorted.size + 1, first_lanes(sorted, 1)
+    probes, keys = np.empty(_BATCH, sorted.dtype), scratch(_BATCH, queries.dtype)
+    span = sorted.size + 1
     while span > 1:
         half = span // 2
         for i in range(count):
-            key = lane(sort_keys(load_masked(sorted, starts[i] + half - 1, one)), 0)
-            starts[i] += half * (key < queries[i])
+            probes[i] = sorted.flat[starts[i] + half - 1]
+        read_keys(probes, 0, count, keys)
+        for i in range(count):
+            starts[i] += half * (keys[i] < queries[i])
         span -= half
 
 

@@ -49,17 +49,18 @@ def _floor(x: Array, start: int, n: int, k: int, groups: int, maxima: Array) -> 
 
 @jd.numba_helper
 def _collect(x: Array, start: int, n: int, k: int, floor: int, keys: Array, found: Array) -> int:
-    """Gathers the keys above `floor` and the first `k` or so on it, with their positions."""
+    """Gathers the keys above `floor` and the first `k` on it, with their positions."""
     floors = splat(keys, floor)
     count = ties = 0
     for at in range(0, n, lanes(x)):
         inside = first_lanes(x, n - at)
         vector = total_keys(load_masked(x, start + at, inside))
         chosen = mask_bits(inside & (vector > floors))
-        if ties < k:
-            level = inside & (vector == floors)
-            chosen |= mask_bits(level)
-            ties += count_lanes(level)
+        level = mask_bits(inside & (vector == floors)) if ties < k else 0
+        while level and ties < k:
+            chosen |= level & -level
+            level &= level - 1
+            ties += 1
         while chosen:
             index = trailing_zeros(chosen)
             keys[np.uint64(count)], found[np.uint64(count)] = lane(vector, index), at + index

@@ -15,7 +15,7 @@ from .._simd import (
     load_masked,
     splat,
     store,
-    store_masked,
+    store_first,
     where,
 )
 from .._tuning import share
@@ -30,6 +30,7 @@ from ._lanes import (
     sort_bitonic_block,
     sort_block,
     sort_keys,
+    sort_two_vectors,
     sort_vector,
     values_of,
 )
@@ -49,8 +50,8 @@ def scratch(count: int, dtype: Any) -> Array:
 @jd.numba_helper
 def padded(keys: Array, count: int) -> int:
     """The least size from `count` up that the network can sort."""
-    block = BLOCK_VECTORS * lanes(keys)
-    return lanes(keys) if count <= lanes(keys) else (count + block - 1) & -block
+    unit = lanes(keys) if count <= 2 * lanes(keys) else BLOCK_VECTORS * lanes(keys)
+    return (count + unit - 1) & -unit
 
 
 @jd.numba_helper
@@ -90,9 +91,10 @@ def sort_padded(keys: Array, count: int) -> None:
     The size need not be a power of two: an exchange with a missing key would change nothing.
     """
     size, block = padded(keys, count), BLOCK_VECTORS * lanes(keys)
-    if size < block:
-        sort_vector(keys, 0)
-        return
+    if size == lanes(keys):
+        return sort_vector(keys, 0)
+    if size == 2 * lanes(keys):
+        return sort_two_vectors(keys, 0)
     for end in range(block, (1 << 64 - leading_zeros(size - 1)) + 1, block):
         if end <= size:
             sort_block(keys, end - block)
@@ -109,20 +111,25 @@ def _merge(keys: Array, middle: int, half: int, stop: int) -> None:
     width = lanes(keys)
     for right in range(middle, stop, width):
         left = 2 * middle - width - right
-        a, b = load(keys, left), reverse_lanes(load(keys, right))
-        store(keys, left, where(a < b, a, b))
-        store(keys, right, reverse_lanes(where(a > b, a, b)))
+        low, high = _in_order(load(keys, left), reverse_lanes(load(keys, right)))
+        store(keys, left, low)
+        store(keys, right, reverse_lanes(high))
     block = BLOCK_VECTORS * width
     for start in range(middle - half, stop, block):
         # Halves the largest bitonic run that starts here until a block is left.
         gap = (1 << trailing_zeros(start | half)) >> 1
         while gap >= block:
             for right in range(start + gap, min(start + 2 * gap, stop), width):
-                a, b = load(keys, right - gap), load(keys, right)
-                store(keys, right - gap, where(a < b, a, b))
-                store(keys, right, where(a > b, a, b))
+                low, high = _in_order(load(keys, right - gap), load(keys, right))
+                store(keys, right - gap, low)
+                store(keys, right, high)
             gap >>= 1
         sort_bitonic_block(keys, start)
+
+
+@jd.numba_helper
+def _in_order(a: Any, b: Any) -> tuple[Any, Any]:
+    return where(a < b, a, b), where(a > b, a, b)
 
 
 @jd.numba_helper
@@ -151,8 +158,7 @@ def stable_order(keys: Array, count: int, flip: int, pairs: Array, order: Array)
 @jd.numba_helper
 def write_values(keys: Array, count: int, out: Array, start: int) -> None:
     for at in range(0, count, lanes(out)):
-        values = values_of(out, load(keys, at))
-        store_masked(out, start + at, values, first_lanes(out, count - at))
+        store_first(out, start + at, count - at, values_of(out, load(keys, at)))
 
 
 @jd.numba_helper
@@ -191,6 +197,17 @@ def argsort(task: int, n_tasks: int, x: Array, descending: bool, out: Array) -> 
     for start in range(first * n, stop * n, n):
         read_keys(x, start, n, keys)
         stable_order(keys, n, -1 if descending else 0, pairs, orders[start:])
+
+
+def scatter(task: int, n_tasks: int, values: Array, positions: Array, n: int, out: Array) -> None:
+    k = values.shape[-1]
+    first, stop = share(task, n_tasks, values.size // k)
+    for row in range(first, stop):
+        for at in range(0, n, lanes(out)):
+            store_first(out, row * n + at, n - at, splat(out, 0))
+        for i in range(row * k, (row + 1) * k):
+            if 0 <= positions.flat[i] < n:
+                out.flat[row * n + positions.flat[i]] += values.flat[i]
 
 
 def unique(task: int, n_tasks: int, x: Array, size: int, out: Array, counts: Array) -> None:

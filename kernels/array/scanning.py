@@ -34,7 +34,8 @@ def _strip_tasks(x: Any, *_: Any) -> int:
 
 
 def _has_steps(x: Any, *_: Any) -> bool:
-    return bool(x.size > 0 and x.shape[-2] > 1)
+    """XLA fuses a sum of fewer steps into one loop with its neighbours."""
+    return bool(x.size > 0 and x.shape[-2] >= 8)
 
 
 @jd.op("array::cumsum(Tensor x, int? axis=-1) -> Tensor", composite=True)
@@ -105,7 +106,7 @@ def recurrence_columns(a: Array, b: Array) -> Array:
 
 
 def _is_uniform(a: Any, *others: Any) -> bool:
-    return a.size > 0 and all(x.dtype == a.dtype for x in others)
+    return a.size > 0 and a.shape[-2] > 1 and all(x.dtype == a.dtype for x in others)
 
 
 recurrence_columns.register_kernel("cpu", name="single_pass", when=_is_uniform)(
@@ -157,7 +158,7 @@ recurrence_columns_backward.register_kernel("cpu", name="single_pass", when=_is_
 
 
 @recurrence_columns_backward.register_kernel("cuda", name="pallas", when=_is_float32, opt_in=True)
-def _(a: Array, h: Array, dh: Array) -> tuple[Array, Array]:
+def _pallas_backward(a: Array, h: Array, dh: Array) -> tuple[Array, Array]:
     db = jnp.flip(_pallas_recurrence(_before(jnp.flip(a, -2)), jnp.flip(dh, -2)), -2)
     return db * _before(h), db
 

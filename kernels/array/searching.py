@@ -1,5 +1,6 @@
 """`searchsorted` and `bincount`."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,9 +11,20 @@ import numpy as np
 import jdispatch as jd
 
 from .._tuning import GRAIN, task_count
-from ._rows import NUMBERS, comparisons, converted, cpu_kernel, has_rows, is_convertible, row_tasks
+from ._rows import (
+    NUMBERS,
+    by_row,
+    comparisons,
+    converted,
+    cpu_kernel,
+    has_rows,
+    is_convertible,
+    row_tasks,
+)
 
 Array = jax.Array
+# A search through a tree saves as much time as it takes to build this many keys into one.
+KEYS_A_SEARCH = 64
 _INTEGERS = ("uint8", "int32", "int64")
 
 
@@ -37,6 +49,8 @@ def count_before(sorted: Array, values: Array, right: bool) -> Array:
 
 
 def _search_tasks(sorted: Any, values: Any, right: bool) -> int:
+    if KEYS_A_SEARCH * values.size < sorted.size:
+        return task_count(64 * values.size, values.size)
     # Every task builds a tree of its own, so a long table makes for fewer of them.
     return task_count(8 * values.size, values.size, max(GRAIN, 2 * sorted.size))
 
@@ -50,11 +64,13 @@ def _(sorted: Array, values: Array, right: bool) -> Array:
     return count_before(converted(sorted), converted(values), right)
 
 
-count_before.register_kernel(
-    "cpu",
-    name="vector_tree",
-    when=lambda x, values, _: has_rows(x) and values.size > 0 and x.dtype == values.dtype,
-)(cpu_kernel("_searching_numba:searchsorted", _search_tasks))
+def _is_searched(sorted: Any, values: Any, right: bool) -> bool:
+    return sorted.dtype == values.dtype and sorted.size > 1 and has_rows(sorted) and values.size > 0
+
+
+count_before.register_kernel("cpu", name="vector_tree", when=_is_searched)(
+    cpu_kernel("_searching_numba:searchsorted", _search_tasks)
+)
 
 count_before.register_interface(
     jd.interfaces.Cost, lambda sorted, values, _: comparisons(values.size, sorted.size)
@@ -78,18 +94,12 @@ def bincount(x: Array, length: int, weights: Array | None) -> Array:
     """
     if x.dtype.kind not in "biu":
         raise jd.ArgumentError(f"array::bincount: `x` is {x.dtype}, but it must hold integers")
-
-    def count(x: Array, weights: Array | None) -> Array:
-        return (
-            jnp.bincount(x, weights, length=length) if x.ndim == 1 else jax.vmap(count)(x, weights)
-        )
-
-    return count(x, weights)
+    return by_row(functools.partial(jnp.bincount, length=length), x, weights)
 
 
 def _count_tasks(x: Any, length: int, weights: None) -> int:
     # Tasks that share a row add their bins atomically, which must stay a small part of the work.
-    return task_count(x.size, max(math.prod(x.shape[:-1]), x.size // (256 * length)))
+    return task_count(x.size, max(math.prod(x.shape[:-1]), x.size // (16 * length)))
 
 
 def _is_counted(x: Any, length: int, weights: Any) -> bool:

@@ -16,11 +16,13 @@ from ._rows import (
     is_convertible,
     resolve_axis,
     row_tasks,
+    rows_of_at_least,
     take,
 )
-from .sorting import argsort_rows, sort_rows
+from .sorting import argsort_rows, scatter_rows, sort_rows
 
 Array = jax.Array
+Pair = tuple[Array, Array]
 
 
 @jd.op("array::median(Tensor x, int? axis=-1) -> Tensor", composite=True)
@@ -38,7 +40,7 @@ def median(x: Array, axis: int | None) -> Array:
     "array::median_rows(Float<*b n> x) -> (Float<*b> median, Int32<*b 2> positions)",
     traits=[jd.traits.Batched],
 )
-def median_rows(x: Array) -> tuple[Array, Array]:
+def median_rows(x: Array) -> Pair:
     """`median` of each row, and where its middle two stand: at `n` if the row holds a NaN."""
     n = x.shape[-1]
     order = argsort_rows(x).astype(jnp.int32)
@@ -49,15 +51,21 @@ def median_rows(x: Array) -> tuple[Array, Array]:
     return jnp.where(has_nan[..., 0], jnp.nan, mean), jnp.where(has_nan, n, middle)
 
 
-median_rows.register_kernel("cpu", name="bisection", when=has_rows)(
+median_rows.register_kernel("cpu", name="bisection", when=rows_of_at_least(5))(
     cpu_kernel("_selection_numba:median", row_tasks(4), dtypes=FLOATS)
 )
 
 
 @median_rows.register_jvp
-def _(tangents: tuple[Array], output: tuple[Array, Array], x: Array) -> tuple[Array, None]:
+def _(tangents: tuple[Array], output: Pair, x: Array) -> tuple[Array, None]:
     middle = jnp.take_along_axis(tangents[0], output[1], -1, mode="fill", fill_value=0)
     return middle.sum(-1) * 0.5, None
+
+
+@median_rows.register_vjp
+def _(cotangent: Pair, output: Pair, x: Array) -> tuple[Array]:
+    halves = jnp.stack([0.5 * cotangent[0]] * 2, -1)
+    return (scatter_rows(halves, output[1], x.shape[-1]),)
 
 
 median_rows.register_interface(jd.interfaces.Cost, lambda x: 2 * x.size)
@@ -67,31 +75,27 @@ median_rows.register_interface(jd.interfaces.Cost, lambda x: 2 * x.size)
     "array::top_k(Tensor<*b n> x, int k) -> (Tensor<*b k> values, Int32<*b k> indices)",
     traits=[jd.traits.Batched],
 )
-def top_k(x: Array, k: int) -> tuple[Array, Array]:
+def top_k(x: Array, k: int) -> Pair:
     """The `k` greatest of each row and their positions, greatest first, as `lax.top_k`."""
+    if not 0 <= k <= x.shape[-1]:
+        raise jd.ShapeError(f"array::top_k: `k` is {k}, but a row of `x` has {x.shape[-1]}")
+    if jnp.iscomplexobj(x):
+        raise jd.ArgumentError(f"array::top_k: `x` is {x.dtype}, which has no order")
     values, indices = jax.lax.top_k(x, k)
     return values, indices
 
 
-@top_k.register_shape_rule
-def _(x: Any, k: int) -> tuple[Any, Any]:
-    if k > x.shape[-1]:
-        raise jd.ShapeError(
-            f"array::top_k: `k` is {k}, but a row of `x` has {x.shape[-1]} elements"
-        )
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise jd.ArgumentError(f"array::top_k: `x` is {x.dtype}, which has no order")
-    shape = (*x.shape[:-1], k)
-    return jax.ShapeDtypeStruct(shape, x.dtype), jax.ShapeDtypeStruct(shape, jnp.int32)
+def _is_worth_a_threshold(x: Any, k: int) -> bool:
+    return k > 0 and has_rows(x) and x.shape[-1] >= 32
 
 
-top_k.register_kernel("cpu", name="threshold", when=lambda x, k: k > 0 and has_rows(x))(
+top_k.register_kernel("cpu", name="threshold", when=_is_worth_a_threshold)(
     cpu_kernel("_selection_numba:top_k", row_tasks(2))
 )
 
 
 @top_k.register_kernel("cpu", name="converted", when=is_convertible)
-def _(x: Array, k: int) -> tuple[Array, Array]:
+def _(x: Array, k: int) -> Pair:
     _, indices = top_k(converted(x), k)
     return take(x, indices), indices
 
@@ -101,7 +105,7 @@ def _fits_a_block(x: Any, k: int) -> bool:
 
 
 @top_k.register_kernel("cuda", name="pallas", when=_fits_a_block, opt_in=True)
-def _(x: Array, k: int) -> tuple[Array, Array]:
+def _(x: Array, k: int) -> Pair:
     from ._pallas import top_k_positions
 
     indices = top_k_positions(x, k)
@@ -109,8 +113,13 @@ def _(x: Array, k: int) -> tuple[Array, Array]:
 
 
 @top_k.register_jvp
-def _(tangents: tuple[Array], output: tuple[Array, Array], x: Array, k: int) -> tuple[Array, None]:
+def _(tangents: tuple[Array], output: Pair, x: Array, k: int) -> tuple[Array, None]:
     return take(tangents[0], output[1]), None
+
+
+@top_k.register_vjp
+def _(cotangent: Pair, output: Pair, x: Array, k: int) -> tuple[Array]:
+    return (scatter_rows(cotangent[0], output[1], x.shape[-1]),)
 
 
 top_k.register_interface(jd.interfaces.Cost, lambda x, k: comparisons(x.size, k))

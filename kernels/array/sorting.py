@@ -1,5 +1,6 @@
 """`sort`, `argsort` and `unique`."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,7 +8,10 @@ import jax.numpy as jnp
 
 import jdispatch as jd
 
+from .._tuning import task_count
 from ._rows import (
+    FLOATS,
+    by_row,
     comparisons,
     converted,
     cpu_kernel,
@@ -15,6 +19,7 @@ from ._rows import (
     is_convertible,
     resolve_axis,
     row_tasks,
+    rows_of_at_least,
     take,
 )
 
@@ -36,7 +41,7 @@ def sort_rows(x: Array) -> Array:
 
 
 # XLA calls a comparison function for each pair; a network compares a vector of pairs at once.
-sort_rows.register_kernel("cpu", name="network", when=has_rows)(
+sort_rows.register_kernel("cpu", name="network", when=rows_of_at_least(4))(
     cpu_kernel("_sorting_numba:sort", row_tasks(8))
 )
 
@@ -49,6 +54,40 @@ def _(x: Array) -> Array:
 @sort_rows.register_jvp
 def _(tangents: tuple[Array], output: Array, x: Array) -> Array:
     return take(tangents[0], argsort_rows(x))
+
+
+@sort_rows.register_vjp
+def _(cotangent: Array, output: Array, x: Array) -> tuple[Array]:
+    return (scatter_rows(cotangent, argsort_rows(x), x.shape[-1]),)
+
+
+@jd.op(
+    "array::scatter_rows(Inexact<*b k> values, Int<*b k> positions, int n) -> Inexact<*b n>",
+    traits=[jd.traits.Batched, jd.traits.Linear("values")],
+)
+def scatter_rows(values: Array, positions: Array, n: int) -> Array:
+    """Rows of zeros plus `values` at `positions`, which are dropped unless in `range(n)`.
+
+    It is the gradient of every operator that picks elements from a row.
+    """
+
+    def scatter(values: Array, positions: Array) -> Array:
+        zeros = jnp.zeros(n, values.dtype)
+        return zeros.at[positions].add(values, mode="drop", wrap_negative_indices=False)
+
+    return by_row(scatter, values, positions)
+
+
+def _scatter_tasks(values: Any, positions: Any, n: int) -> int:
+    rows = math.prod(values.shape[:-1])
+    return task_count(rows * n + 2 * values.size, rows)
+
+
+# XLA fills the whole result and then scatters on one thread; here a row is still in the cache.
+scatter_rows.register_kernel("cpu", name="by_row", when=has_rows)(
+    cpu_kernel("_sorting_numba:scatter", _scatter_tasks, dtypes=FLOATS)
+)
+scatter_rows.register_interface(jd.interfaces.Cost, lambda values, *_: values.size)
 
 
 @jd.op("array::argsort(Tensor x, int? axis=-1, bool descending=False) -> Tensor", composite=True)
@@ -67,7 +106,7 @@ def argsort_rows(x: Array, descending: bool) -> Array:
     return jnp.argsort(x, descending=descending)
 
 
-argsort_rows.register_kernel("cpu", name="network", when=has_rows)(
+argsort_rows.register_kernel("cpu", name="network", when=rows_of_at_least(4))(
     cpu_kernel("_sorting_numba:argsort", row_tasks(16))
 )
 
@@ -105,8 +144,8 @@ def unique_rows(x: Array, size: int) -> tuple[Array, Array]:
     later, earlier = x[..., 1:], x[..., :-1]
     differs = (later != earlier) & ~(jnp.isnan(later) & jnp.isnan(earlier))
     is_first = jnp.concatenate([jnp.ones_like(x[..., :1], bool), differs], -1)
-    firsts = jnp.vectorize(lambda row: jnp.nonzero(row, size=size)[0], signature="(n)->(k)")
-    return take(x, firsts(is_first)), jnp.minimum(is_first.sum(-1, dtype=jnp.int32), size)
+    firsts = by_row(lambda row: jnp.nonzero(row, size=size)[0], is_first)
+    return take(x, firsts), jnp.minimum(is_first.sum(-1, dtype=jnp.int32), size)
 
 
 unique_rows.register_kernel("cpu", name="hashed", when=lambda x, size: size > 0 and has_rows(x))(

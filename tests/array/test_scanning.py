@@ -1,0 +1,141 @@
+"""`cumsum` and `linear_recurrence` agree with their definitions, and lose no accuracy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from array_samples import NATIVE, assert_identical, kernels_of, precision
+
+import jdispatch as jd
+
+array = jd.ops.array
+# One column, part of a vector, strips shared among tasks, and more columns than go at once.
+SHAPES = [(3, 8, 1), (2, 137, 1), (2, 9, 5), (3, 70, 700), (1, 8, 1100)]
+CASES = [("float32", shape) for shape in SHAPES]
+
+
+def whole_numbers(shape, dtype, low=-9, high=10, seed=0):
+    """Sums of these are exact in any order. One in fifty floats is not an ordinary number."""
+    rng = np.random.default_rng(seed)
+    x = rng.integers(low, high, shape).astype(dtype)
+    if x.dtype.kind == "f":
+        odd = np.array([np.nan, np.inf, -np.inf, -0.0, np.finfo(dtype).smallest_subnormal], dtype)
+        x = np.where(rng.random(shape) < 0.02, rng.choice(odd, shape), x)
+    return x
+
+
+def with_gradient(fn):
+    def run(cotangent, *args):
+        value, pull_back = jax.vjp(fn, *args)
+        return value, *pull_back(cotangent)
+
+    return jax.jit(run)
+
+
+def assert_equal(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype, shape", CASES + [(d, s) for d in NATIVE[1:] for s in SHAPES[1:3]])
+def test_cumsum_agrees_with_lax_in_both_directions(dtype, shape):
+    x = whole_numbers(shape, dtype)
+    if x.dtype.kind == "i":
+        x *= np.iinfo(dtype).max // 10  # Sums wrap around.
+    with precision(dtype):
+        assert kernels_of(lambda x: array.cumsum(x, 1), x) == {"single_pass"}
+        actual = jax.jit(lambda x: (array.cumsum(x, 1), array.cumsum_columns(x, True)))(x)
+        expected = jax.jit(lambda x: (jnp.cumsum(x, 1), jax.lax.cumsum(x, 1, reverse=True)))(x)
+        assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "x, axis",
+    [
+        (np.full((2, 20), -0.0, np.float32), 1),
+        (np.full((2, 1), -0.0, np.float32), 1),
+        (np.arange(24, dtype=np.float32).reshape(2, 3, 2, 2), -3),
+        (np.ones((2, 3), np.float32), None),
+        (np.ones((2, 3), bool), 1),
+        (np.full((2, 3), 100, np.int8), 1),
+        (np.zeros((2, 0, 3), np.float32), 1),
+        (np.zeros((2, 3, 0), np.float32), 1),
+    ],
+)
+def test_cumsum_edges(x, axis):
+    assert_identical(array.cumsum(x, axis), jnp.cumsum(x, axis))
+
+
+@pytest.mark.parametrize("dtype, mean", [("float32", 0), ("float32", 1e4), ("float64", 1e4)])
+@pytest.mark.parametrize("columns", [1, 3])
+def test_long_sums_are_as_accurate_as_jnp(dtype, mean, columns):
+    x = (mean + np.random.default_rng(0).standard_normal((1, 200_000, columns))).astype(dtype)
+    exact = np.cumsum(x, 1, np.longdouble) if dtype == "float32" else exact_sums(x)
+    with precision(dtype):
+        ours, theirs = (
+            np.abs(np.asarray(f(x, 1)) - exact).max() for f in (array.cumsum, jnp.cumsum)
+        )
+    assert ours <= theirs
+
+
+def exact_sums(x):
+    """Elements near 1e4 are multiples of 2**-39, so Python's integers hold their sums."""
+    return ((x * 2.0**39).astype(np.int64).astype(object).cumsum(1) / 2**39).astype(np.float64)
+
+
+def test_cumsum_gradient():
+    x, cotangent = (whole_numbers((2, 37, 3), "float32", seed=seed) for seed in (0, 1))
+    ours, theirs = (with_gradient(lambda x, f=f: f(x, 1)) for f in (array.cumsum, jnp.cumsum))
+    assert_equal(ours(cotangent, x), theirs(cotangent, x))
+
+
+def stepwise(a, b):
+    """The definition, along axis 1."""
+    lines = (a.swapaxes(0, 1), b.swapaxes(0, 1))
+    _, h = jax.lax.scan(lambda h, x: (x[0] * h + x[1],) * 2, jnp.zeros_like(b[:, 0]), lines)
+    return h.swapaxes(0, 1)
+
+
+def recurrence(a, b):
+    return array.linear_recurrence(a, b, 1)
+
+
+@pytest.mark.parametrize("dtype, shape", [*CASES, ("float64", SHAPES[1]), ("float64", (2, 9, 13))])
+def test_recurrence_and_its_gradients_follow_the_definition(dtype, shape):
+    a = whole_numbers(shape, dtype, -1, 2)
+    b, cotangent = (whole_numbers(shape, dtype, seed=seed) for seed in (1, 2))
+    with precision(dtype):
+        ours = with_gradient(recurrence)
+        assert kernels_of(ours, cotangent, a, b) == {"single_pass"}
+        assert_equal(ours(cotangent, a, b), with_gradient(stepwise)(cotangent, a, b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_recurrence_has_second_derivatives_in_both_modes(dtype):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (1, 5, 2)).astype(dtype)
+    x = x * (1 + 0.5j) if dtype == "complex64" else x
+
+    def hessian(scan):
+        total = lambda x: (scan(x, x * x) ** 2).sum()  # noqa: E731
+        return jax.jit(jax.hessian(total, holomorphic=dtype == "complex64"))(x)
+
+    np.testing.assert_allclose(hessian(recurrence), hessian(stepwise), rtol=1e-4, atol=1e-5)
+
+
+def test_recurrence_broadcasts_and_promotes_along_any_axis():
+    b = np.arange(6, dtype=np.int32).reshape(1, 3, 2)
+    np.testing.assert_array_equal(
+        array.linear_recurrence(0.5, b, -2), [[[0, 1], [2, 3.5], [5, 6.75]]]
+    )
+    np.testing.assert_array_equal(array.linear_recurrence(2, b, 2), [[[0, 1], [2, 7], [4, 13]]])
+    np.testing.assert_array_equal(array.linear_recurrence(2, b, 0), b)
+    assert array.linear_recurrence(0.5, jnp.zeros((2, 0)), 1).shape == (2, 0)
+
+
+def test_recurrence_refuses_bad_arguments():
+    with pytest.raises(jd.ShapeError, match="don't broadcast"):
+        array.linear_recurrence(jnp.zeros(3), jnp.zeros(4), 0)
+    with pytest.raises(jd.ShapeError, match="`axis` is 1"):
+        array.linear_recurrence(jnp.zeros(3), jnp.zeros(3), 1)

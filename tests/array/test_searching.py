@@ -1,0 +1,116 @@
+"""`searchsorted` and `bincount` give `jnp`'s results, whatever the elements."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from array_samples import NATIVE, assert_identical, awkward_rows, kernels_of, precision
+
+import jdispatch as jd
+
+array = jd.ops.array
+
+
+def both_sides(library):
+    return lambda table, values: [library.searchsorted(table, values, s) for s in ("left", "right")]
+
+
+@pytest.mark.parametrize(
+    "dtype, n",
+    [("float32", n) for n in (2, 15, 16, 256, 4200)]
+    + [(dtype, 130) for dtype in (*NATIVE[1:], "float16", "uint32")],
+)
+def test_searchsorted_agrees_with_jnp(dtype, n):
+    ours, theirs = jax.jit(both_sides(array)), jax.jit(both_sides(jnp))
+    with precision(dtype):
+        tables = np.asarray(jnp.sort(awkward_rows(dtype, n)))
+        values = awkward_rows(dtype, n)[:, :40]
+        expected = "vector_tree" if dtype in NATIVE else "converted"
+        assert expected in kernels_of(both_sides(array), tables[0], values)
+        for table in tables:
+            assert_identical(ours(table, values), theirs(table, values))
+
+
+def test_a_few_values_in_a_long_table():
+    ours, theirs = jax.jit(both_sides(array)), jax.jit(both_sides(jnp))
+    values = awkward_rows("float32", 1)
+    for table in np.asarray(jnp.sort(awkward_rows("float32", 5000))):
+        assert_identical(ours(table, values), theirs(table, values))
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_an_unsorted_table_gives_positions_within_it(count):
+    values = awkward_rows("float32", count)
+    for table in awkward_rows("float32", 4096):
+        positions = np.asarray(array.searchsorted(table, values))
+        assert positions.min() >= 0 and positions.max() <= table.size
+
+
+@pytest.mark.parametrize(
+    "table, values",
+    [
+        (np.arange(5, dtype=np.int32), np.float32([[1.5, 2]])),
+        (np.zeros(0, np.float32), np.float32([[1, 2]])),
+        (np.float32([1, 2]), np.zeros((0, 2), np.float32)),
+        (np.float32([1, 2]), 2),
+    ],
+    ids=["promoted", "no table", "no values", "a number"],
+)
+def test_searchsorted_edges(table, values):
+    assert_identical(both_sides(array)(table, values), both_sides(jnp)(table, values))
+
+
+def test_searchsorted_refuses_bad_arguments():
+    with pytest.raises(jd.ArgumentError, match="`side` is 'Left'"):
+        array.searchsorted(jnp.zeros(2), jnp.zeros(2), "Left")
+    with pytest.raises(jd.ShapeError, match="sorted"):
+        array.searchsorted(jnp.zeros((2, 2)), jnp.zeros(2))
+
+
+def bins(dtype, n):
+    small = np.random.default_rng(0).integers(-3, 14, (4, n)).astype(dtype)
+    return np.concatenate([small, awkward_rows(dtype, n)])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint8", "int16", "bool"])
+def test_bincount_clips_negatives_and_drops_the_rest(dtype):
+    with precision(dtype):
+        x = bins(dtype, 50)
+        kernel = "default" if dtype in ("int16", "bool") else "counted"
+        assert kernels_of(lambda x: array.bincount(x, 10), x) == {kernel}
+        expected = jax.jit(jax.vmap(lambda x: jnp.bincount(x, length=10)))(x)
+        assert_identical(array.bincount(x, 10), expected)
+
+
+def test_rows_that_tasks_share_are_counted_once():
+    x = np.random.default_rng(0).integers(0, 7, (3, 150_001), np.int32)
+    np.testing.assert_array_equal(array.bincount(x, 7), [np.bincount(row) for row in x])
+
+
+@pytest.mark.parametrize("dtype", [*NATIVE, "bfloat16"])
+def test_bincount_sums_weights_in_order(dtype):
+    with precision(dtype):
+        weights = jnp.asarray(awkward_rows(dtype, 50))
+        x = np.random.default_rng(0).integers(-3, 14, weights.shape, np.int32)
+        expected = jax.jit(jax.vmap(lambda x, w: jnp.bincount(x, w, length=10)))(x, weights)
+        actual = array.bincount(x, 10, weights)
+    assert actual.dtype == expected.dtype
+    wide = np.float32 if dtype == "bfloat16" else dtype
+    np.testing.assert_array_equal(
+        np.asarray(actual).astype(wide), np.asarray(expected).astype(wide)
+    )
+
+
+def test_bincount_gradient_reaches_the_counted_weights():
+    x, scale = jnp.array([[2, -1, 0, 3, 2]]), jnp.array([1.0, 2.0, 4.0])
+    gradient = jax.grad(lambda w: (array.bincount(x, 3, w) * scale).sum())(jnp.ones((1, 5)))
+    np.testing.assert_array_equal(gradient, [[4, 1, 1, 0, 4]])
+
+
+def test_bincount_edges():
+    np.testing.assert_array_equal(array.bincount(jnp.zeros(0, int), 2), [0, 0])
+    assert array.bincount(jnp.zeros(3, int), 0).shape == (0,)
+    with pytest.raises(jd.ArgumentError, match="must hold integers"):
+        array.bincount(jnp.zeros(3), 2)
+    with pytest.raises(jd.ShapeError, match="weights"):
+        array.bincount(jnp.zeros(3, int), 2, jnp.ones(4))
