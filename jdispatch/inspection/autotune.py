@@ -153,7 +153,9 @@ def _row(site: Site) -> TunedCall:
     assert site.seen is not None
     kernel = selection.choose(site.call.entry.read(), site.seen, site.call.pin).kernel
     why = _why_not(site)
-    row = TunedCall(site.call.entry.name, site.arguments, kernel and kernel.name, why or "")
+    row = TunedCall(
+        site.call.entry.name, site.arguments, kernel.name if kernel else None, why or ""
+    )
     outcome = None if why else tuning.store().outcomes.get(_key(site))
     if outcome is None:
         return row

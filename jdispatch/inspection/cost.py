@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ def site_cost(site: Site) -> Cost:
         args, kwargs = split_arguments(table.schema, seen.arguments)
         found = model(*args, **kwargs)
         if not isinstance(found, Cost):
-            found = Cost(int(found) if isinstance(found, numbers.Number) else found, traffic)
+            found = Cost(found if jax.export.is_symbolic_dim(found) else int(found), traffic)
         return found * site.mapped_count
     if table.reference:
         types = tuple(ShapedArray(x.shape, x.dtype, x.weak_type) for x in site.operand_types)

@@ -150,7 +150,7 @@ class Derivatives:
 
     def _reverse_agrees(self, probe: _Probe) -> bool:
         """Weighs each result by its certainty, so that one at a kink counts for nothing."""
-        usable = np.isfinite(probe.allowed) & (probe.allowed > 0)
+        usable = probe.is_resolved & (probe.allowed > 0)
         allowed = np.where(usable, probe.allowed, 0)
         weights = np.minimum(1, typical(allowed) / np.where(usable, allowed, np.inf))
         if not weights.any():

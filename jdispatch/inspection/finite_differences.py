@@ -53,10 +53,10 @@ def slope(along: Callable[[float], np.ndarray], eps: np.ndarray) -> Slope:
     error = np.maximum(np.concatenate([change[:1], change]), np.concatenate([change, change[-1:]]))
     error = np.maximum(error, kink) + rounding
 
-    # Where short steps alone change nothing, they may be below the function's resolution.
+    # Where only some steps change nothing, the least change seen may be the function's resolution.
     is_flat = (rise == 0).all(0)
     quantum = np.where(rise > 0, rise, np.inf).min(0)
-    error += np.where((rise[1:] == 0) & ~is_flat, quantum / steps, 0)
+    error += np.where((rise == 0).any(0) & ~is_flat, quantum / steps, 0)
     # Long steps may agree on a trend that is not the derivative, so no shorter one may contradict.
     noise = _MOST_ROUNDINGS * (rounding + eps * rms(scale) / steps)
     for rung in range(len(steps) - 1):

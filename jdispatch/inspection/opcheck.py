@@ -122,7 +122,7 @@ def _check_all(subject: Subject, outcomes: Outcomes) -> None:
             able = (k.name for k in table.kernels.values() if not selection.refusal(k, seen))
             pin = next(able, None) or choice.require().name
         outcomes.run(*Kernels(subject, seen).checks())
-    rest = [
+    rest: list[Check] = [
         ("eager against jit", functools.partial(_check_eager, subject)),
         *derivative_checks(subject),
         ("vmap against a loop", functools.partial(check_vmap, subject, batch)),

@@ -100,7 +100,7 @@ def over_arrays(
 
     def flat(*arrays: Any) -> list[Any]:
         given = dict(zip(traced, arrays))
-        args, kwargs = tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
         return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(leaf)]
 
     return flat, [leaves[index] for index in traced]
@@ -115,7 +115,7 @@ def device_of(arrays: Sequence[Any]) -> Any:
     for array in arrays:
         if isinstance(array, jax.Array) and getattr(array, "committed", False):
             return min(array.devices(), key=lambda device: device.id)
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
 
 

@@ -103,7 +103,7 @@ class Subject:
         return self.results(*operands)[1]
 
     @functools.cached_property
-    def compiled(self) -> Callable[..., list[Any]]:
+    def compiled(self) -> Any:
         return jax.jit(self.run)
 
     @functools.cached_property
