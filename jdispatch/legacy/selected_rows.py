@@ -2,6 +2,8 @@
 
 import dataclasses
 import operator
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,6 @@ import jax.numpy as jnp
 from jdispatch.errors import ShapeError
 
 
-@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class SelectedRows:
     """An array of `height` rows that is zero except that row `rows[i]` holds `values[i]`.
@@ -57,13 +58,17 @@ class SelectedRows:
         """The whole array."""
         return self.add_to(jnp.zeros(self.shape, self.values.dtype))
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, jax.Array]], int]:
-        names = ("rows", "values")
-        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], self.height
 
-    @classmethod
-    def tree_unflatten(cls, height: int, leaves: tuple[jax.Array, jax.Array]) -> "SelectedRows":
-        # Transformations put stacked arrays and placeholders here, which the checks would refuse.
-        self = object.__new__(cls)
-        vars(self).update(rows=leaves[0], values=leaves[1], height=height)
-        return self
+def _flatten(value: SelectedRows) -> tuple[list[tuple[Any, Any]], int]:
+    key = jax.tree_util.GetAttrKey
+    return [(key("rows"), value.rows), (key("values"), value.values)], value.height
+
+
+def _unflatten(height: int, leaves: Iterable[Any]) -> SelectedRows:
+    # Transformations put stacked arrays and placeholders here, which the checks would refuse.
+    value = object.__new__(SelectedRows)
+    vars(value).update(zip(("rows", "values"), leaves), height=height)
+    return value
+
+
+jax.tree_util.register_pytree_with_keys(SelectedRows, _flatten, _unflatten)

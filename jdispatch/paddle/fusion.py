@@ -44,6 +44,7 @@ class _Affine:
 class Convolution:
     """A convolution of channels-last images, with what has been folded into it so far."""
 
+    op: OpDescription
     x: jax.Array
     filter: jax.Array
     settings: tuple[Any, ...]
@@ -62,23 +63,23 @@ class Convolution:
         if signature.name not in ("conv2d", "conv2d_transpose") or len(op.inputs) != 2:
             return None
         x, filter = (operands[op.inputs[slot][0]] for slot in signature.inputs)
-        # The plain operator checks the description now, so that an error names the right step.
-        jax.eval_shape(lambda values: mapping.run(op, values), operands)
+        if filter.ndim != 4 or not filter.size or not x.dtype == filter.dtype == jnp.float32:
+            return None
         get = op.attributes.get
         strides, paddings = tuple(get("strides", (1, 1))), tuple(get("paddings", (0, 0)))
         dilations, groups = tuple(get("dilations", (1, 1))), get("groups", 1)
         if len(paddings) == 2:
             paddings = paddings[0], paddings[0], paddings[1], paddings[1]
-        if get("padding_algorithm", "EXPLICIT") != "EXPLICIT" or x.dtype != jnp.float32:
+        if get("padding_algorithm", "EXPLICIT") != "EXPLICIT" or len(paddings) != 4:
             return None
         if signature.name == "conv2d":
-            return cls(x, filter, (strides, paddings, dilations, groups))
+            return cls(op, x, filter, (strides, paddings, dilations, groups))
         resized = any((*paddings, *get("output_padding", ()), *get("output_size", ())))
         if resized or (filter.shape[2:], dilations, groups) != (strides, (1, 1), 1):
             return None
         # Windows that just touch: a 1x1 convolution makes all the pixels of a window at once.
         filter = filter.transpose(2, 3, 1, 0).reshape(-1, len(filter), 1, 1)
-        return cls(x, filter, ((1, 1), paddings, dilations, 1), strides)
+        return cls(op, x, filter, ((1, 1), paddings, dilations, 1), strides)
 
     @property
     def _per_channel(self) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Runs a program's steps while JAX traces, with its images channels-last."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,18 +35,22 @@ def interpret(
     """The values of `outputs`, from those of the inputs and parameters."""
     variables = _Variables(values)
     for step in steps:
-        try:
+        with _blaming(step.op):
             variables.run(step)
-        except DispatchError as error:
-            error.add_note(f"in {_describe(step.op)}")
-            raise
-        except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
-            raise ShapeError(f"{_describe(step.op)} can't take its inputs: {error}") from error
     return tuple(variables.saved(name) for name in outputs)
 
 
-def _describe(op: OpDescription) -> str:
-    return f"Paddle's {op.type}({', '.join(names(op.inputs))}) -> {', '.join(names(op.outputs))}"
+@contextlib.contextmanager
+def _blaming(op: OpDescription) -> Iterator[None]:
+    """Says in an error which of the program's operators it arose in."""
+    where = f"Paddle's {op.type}({', '.join(names(op.inputs))}) -> {', '.join(names(op.outputs))}"
+    try:
+        yield
+    except DispatchError as error:
+        error.add_note(f"in {where}")
+        raise
+    except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
+        raise ShapeError(f"{where} can't take its inputs: {error}") from error
 
 
 class _Variables:
@@ -85,7 +90,8 @@ class _Variables:
             return jd.ops.phi.align(self._saved[name], 4, axis).transpose(_TO_LAST)
         value = self._last[name]
         if isinstance(value, Convolution):
-            value = self._last[name] = value.run()
+            with _blaming(value.op):
+                value = self._last[name] = value.run()
         return value
 
     def _fuse(self, step: Step, signature: KernelSignature) -> bool:

@@ -23,10 +23,19 @@ BAND = 1 << 16
 
 
 @jd.numba_helper
-def _aligned(size: int) -> np.ndarray:
+def aligned(size: int) -> np.ndarray:
     memory = np.empty(size + LANES, np.float32)
     skip = -np.intp(memory.ctypes.data) // 4 % LANES
     return memory[skip : skip + size]
+
+
+@jd.numba_helper
+def row_parts(n_tasks: int, rows: int, row_pixels: int) -> int:
+    """Into how many shares the rows are cut. Tasks beyond that number divide the panels."""
+    parts = n_tasks
+    while parts > 1 and (parts > rows or parts * UNIT_PIXELS > rows * row_pixels):
+        parts //= 2
+    return parts
 
 
 @jd.numba_helper(inline=True)
@@ -37,7 +46,7 @@ def _zero(array: np.ndarray, start: int, stop: int) -> None:
 
 
 @jd.numba_helper
-def _pack(
+def pack(
     weights: np.ndarray, filter: np.ndarray, affine: np.ndarray, first: int, width: int
 ) -> None:
     """A row of `weights` for each term, then for each row of `affine`, from channel `first` on."""
@@ -95,10 +104,10 @@ def convolve(
     band_rows = min(max((BAND // row_pitch - reach) // strides[0] + 1, reach), out_height)
     if not staged:
         band_rows = BAND // (16 * out_width) + 1
-    band = _aligned(staged * ((band_rows - 1) * strides[0] + reach) * row_pitch + 2 * PANEL)
+    band = aligned(staged * ((band_rows - 1) * strides[0] + reach) * row_pitch + 2 * PANEL)
     starts = np.empty(band_rows * out_width + PIXELS, np.intp)
     offsets = np.empty(depth * window_height * window_width, np.intp)
-    weights = _aligned((offsets.size + 4) * PANEL)
+    weights = aligned((offsets.size + 4) * PANEL)
     for i in range(window_height):
         for j in range(window_width):
             place = i * dilations[0] * row_pitch + j * dilations[1] * pitch
@@ -106,14 +115,11 @@ def convolve(
                 offsets[(channel * window_height + i) * window_width + j] = place + channel
 
     rows = out.size // (out_width * out_channels)
-    panels = -(-out_channels // PANEL)
-    parts = n_tasks
-    while parts > 1 and (parts > rows or parts * UNIT_PIXELS > rows * out_width):
-        parts //= 2
+    panels, parts = -(-out_channels // PANEL), row_parts(n_tasks, rows, out_width)
     for unit in range(*share(task, n_tasks, parts * panels)):
         first = unit % panels * PANEL
         count = min(PANEL, out_channels - first)
-        _pack(weights, filter, affine, first, count)
+        pack(weights, filter, affine, first, count)
         row, stop = share(unit // panels, parts, rows)
         while row < stop:
             image, top = divmod(row, out_height)

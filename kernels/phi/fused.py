@@ -95,12 +95,23 @@ def _tasks(x: Any, filter: Any, *others: Any) -> int:
     return 1 << count.bit_length() - 1
 
 
-fused_conv2d.register_interface(jd.interfaces.Cost, _flops)
+def _large_3x3(x: Any, filter: Any, affine: Any, *attributes: Any) -> bool:
+    strides, _, dilations, groups, *_ = attributes
+    plain = (filter.shape[2:], strides, dilations, groups) == ((3, 3), (1, 1), (1, 1), 1)
+    # Below these sizes the transforms cost more than they save.
+    large = x.shape[-1] >= 32 and filter.shape[0] >= 16 and x.shape[-2] >= 14 and x.shape[-3] >= 14
+    return bool(plain and large and _dense_or_depthwise(x, filter, affine, *attributes))
 
-# XLA writes each convolution's result and reads it back for the activation. This finishes every
+
+def _kernel(module: str) -> Any:
+    source = f"{__package__}.{module}:convolve"
+    return jd.numba_kernel(source, tasks=_tasks, zeroed=False, boundscheck=False)
+
+
+fused_conv2d.register_interface(jd.interfaces.Cost, _flops)
+fused_conv2d.register_interface(jd.interfaces.Autocast, jd.interfaces.Autocast.LOWER)
+
+# XLA writes each convolution's result and reads it back for the activation. These finish every
 # tile while it is still in registers.
-fused_conv2d.register_kernel("cpu", name="tiles", when=_dense_or_depthwise)(
-    jd.numba_kernel(
-        f"{__package__}._fused_numba:convolve", tasks=_tasks, zeroed=False, boundscheck=False
-    )
-)
+fused_conv2d.register_kernel("cpu", name="tiles", when=_dense_or_depthwise)(_kernel("_fused_numba"))
+fused_conv2d.register_kernel("cpu", name="winograd", when=_large_3x3)(_kernel("_winograd_numba"))

@@ -68,9 +68,16 @@ def pool2d(
         counts.append(np.minimum(starts + length, high) - np.maximum(starts, low))
     if not average:
         return in_format(_window_maxima(x, window, strides, tuple(exact)), data_format)
-    padded = channels_first(pad(x, tuple(exact)))
-    sums = channels_last(aten.avg_pool2d(padded, window, strides, divisor_override=1))
+    sums = _window_sums(pad(x, tuple(exact)), window, strides)
     return in_format(aten.div(sums, np.outer(*counts)[..., None].astype(x.dtype)), data_format)
+
+
+def _window_sums(x: Array, window: Ints, strides: Ints) -> Array:
+    if window == strides:
+        batch, rows, columns, channels = x.shape
+        split = batch, rows // window[0], window[0], columns // window[1], window[1], channels
+        return aten.sum(x.reshape(split), [2, 4])
+    return channels_last(aten.avg_pool2d(channels_first(x), window, strides, divisor_override=1))
 
 
 def _window_maxima(x: Array, window: Ints, strides: Ints, amounts: Pads) -> Array:
@@ -97,7 +104,7 @@ def interpolate_nearest(
     if len(scale) > 2 or not all(0 < factor < np.inf for factor in scale):
         raise jd.ArgumentError(f"`scale` is {list(scale)}, but must be 1 or 2 positive numbers")
     # In float32 throughout, as in Paddle: the rounding decides which pixel is read.
-    factors = np.float32([scale[0], scale[-1]] if scale else [])
+    factors = np.array([scale[0], scale[-1]] if scale else [], np.float32)
     scaled = [int(np.float32(n) * factor) for n, factor in zip(x.shape[1:3], factors)]
     size = positive_pair("size", size or scaled)
     if size == x.shape[1:3]:

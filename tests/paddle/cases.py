@@ -188,6 +188,7 @@ def pooling(w):
         for attributes in (
             windows,
             {**windows, "paddings": [1, 1]},
+            {"ksize": [3, 4], "strides": [3, 4], "paddings": [0, 1], "ceil_mode": True},
             {**windows, "paddings": [1, 0], "ceil_mode": True},
             {**windows, "paddings": [0, 2, 1, 0]},
             {"ksize": [4, 3], "strides": [2, 2], "padding_algorithm": "SAME"},
