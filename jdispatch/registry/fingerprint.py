@@ -108,7 +108,7 @@ class _Walk:
     def _class(self, cls: type) -> tuple[str, Iterable[Any]]:
         if self._is_library(cls.__module__):
             return f"{_release(cls.__module__)} {cls.__qualname__}", ()
-        if _package(type(cls).__module__) == "numba":
+        if _package(type(cls).__module__) == "numba" and "class_type" in vars(cls):
             return f"jitclass {vars(cls)['class_type'].struct}", cls.__bases__
         members = [item for item in vars(cls).items() if item[0] not in _CLASS_NOISE]
         return f"class {cls.__name__}", (cls.__bases__, *members)

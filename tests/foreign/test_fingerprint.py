@@ -55,6 +55,7 @@ NUMBA_SOURCES = {
     "vectorize": "g = numba.vectorize(lambda x: x + {})\ndef f(x): return g(x)",
     "intrinsic": "g = numba.extending.intrinsic(lambda context: {})\ndef f(): return g()",
     "overload": "def g(): ...\nnumba.extending.overload(g)(lambda: lambda: {})\nf = lambda: g()",
+    "type": "class T(numba.types.Type):\n def width(self): return {}\nf = lambda: T",
     "jitclass": (
         "from numba.experimental import jitclass\n"
         "@jitclass\nclass C:\n def __init__(self): pass\n def g(self): return {}\nf = lambda: C()"
