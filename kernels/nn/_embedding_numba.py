@@ -67,7 +67,7 @@ def _padding_row(padding_idx: int | None, rows: int) -> int:
 
 
 @jd.numba_helper(inline=True)
-def _counts(index: int, rows: int, padding: int) -> bool:
+def _counts(index: int, rows: int, padding: int) -> Any:
     return (np.uint64(np.int64(index)) < np.uint64(rows)) & (index != padding)
 
 

@@ -67,7 +67,7 @@ def _group_convolution(input: Array, weight: Array, window: Window) -> Array:
 
 
 def _forward(
-    convolve: Convolve, input: Array, weight: Array, bias: Array | None, *settings: Ints
+    convolve: Convolve, input: Array, weight: Array, bias: Array | None, *settings: Any
 ) -> Array:
     dtype = _result_type(input, weight, bias, *settings).dtype
     window = slide(_NAME, input.shape[-3:-1], weight.shape[:2], *settings)
@@ -78,7 +78,7 @@ def _forward(
 
 
 def _input_gradient(
-    convolve: Convolve, grad: Array, weight: Array, input_size: Ints, *settings: Ints
+    convolve: Convolve, grad: Array, weight: Array, input_size: Ints, *settings: Any
 ) -> Array:
     result = _input_type(grad, weight, input_size, *settings)
     input = jnp.zeros_like(grad, result.dtype, shape=result.shape)
@@ -87,7 +87,7 @@ def _input_gradient(
 
 
 def _weight_gradient(
-    convolve: Convolve, grad: Array, input: Array, kernel_size: Ints, *settings: Ints
+    convolve: Convolve, grad: Array, input: Array, kernel_size: Ints, *settings: Any
 ) -> tuple[Array, Array]:
     zeros = [
         jnp.zeros(x.shape, x.dtype) for x in _weight_types(grad, input, kernel_size, *settings)
@@ -143,7 +143,7 @@ def weight_backward(
 
 
 @depthwise_conv2d.register_shape_rule
-def _result_type(input: Any, weight: Any, bias: Any, *settings: Ints) -> Any:
+def _result_type(input: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     channels, filters = input.shape[-1], weight.shape[-1]
     if filters != channels and (filters == 0 or channels == 0 or filters % channels != 0):
         raise jd.ShapeError(
@@ -156,14 +156,14 @@ def _result_type(input: Any, weight: Any, bias: Any, *settings: Ints) -> Any:
 
 
 @input_backward.register_shape_rule
-def _input_type(grad: Any, weight: Any, input_size: Ints, *settings: Ints) -> Any:
+def _input_type(grad: Any, weight: Any, input_size: Ints, *settings: Any) -> Any:
     check_gradient(input_backward.name, grad, input_size, weight.shape[:2], *settings)
     shape = (*grad.shape[:-3], *input_size, grad.shape[-1])
     return jax.ShapeDtypeStruct(shape, jnp.result_type(grad, weight))
 
 
 @weight_backward.register_shape_rule
-def _weight_types(grad: Any, input: Any, kernel_size: Ints, *settings: Ints) -> Any:
+def _weight_types(grad: Any, input: Any, kernel_size: Ints, *settings: Any) -> Any:
     check_gradient(weight_backward.name, grad, input.shape[-3:-1], kernel_size, *settings)
     shape = (kernel_size[0], kernel_size[-1], grad.shape[-1])
     dtype = jnp.result_type(grad, input)
@@ -181,7 +181,7 @@ class _Sizes(NamedTuple):
     """The rows of pixels that tasks may share."""
 
 
-def _forward_sizes(input: Any, weight: Any, bias: Any, *settings: Ints) -> _Sizes:
+def _forward_sizes(input: Any, weight: Any, bias: Any, *settings: Any) -> _Sizes:
     result = _result_type(input, weight, bias, *settings)
     return _Sizes((input, weight, bias), weight.shape[:2], result.size, image_rows(result))
 
@@ -247,7 +247,7 @@ def _(input: Array, weight: Array, *others: Any) -> Array:
 
 @depthwise_conv2d.register_vjp
 def _(
-    grad: Array, output: Array, input: Array, weight: Array, bias: Array | None, *settings: Ints
+    grad: Array, output: Array, input: Array, weight: Array, bias: Array | None, *settings: Any
 ) -> tuple[Array, Array, Array | None]:
     repeated, unrepeat = jax.vjp(lambda input: _repeated(input, weight), input)
     dinput = input_backward(grad, weight, input.shape[-3:-1], *settings)

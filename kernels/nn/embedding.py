@@ -43,10 +43,9 @@ class _Bags:
         if offsets is not None:
             length = input.shape[-1]
             starts = lax.cummax(jnp.clip(_wide(offsets), 0, length), offsets.ndim - 1)
-            find = _over_batch(
-                lambda row: jnp.searchsorted(row, jnp.arange(length), "right"), input
-            )
-            self.owners = (find(starts) - 1)[..., None]
+            mark = _over_batch(lambda row, at: row.at[at].add(1, mode="drop"), input)
+            begun = jnp.cumsum(mark(jnp.zeros_like(input, np.int32), starts), -1)
+            self.owners = begun[..., None] - 1
             counted &= (self.owners[..., 0] >= 0) & (self.owners[..., 0] < self.count)
         self.input, self.counted = input, counted[..., None]
 
