@@ -50,7 +50,7 @@ def run() -> Iterator[Result]:
                     programs[name] = jax.jit(sort).lower(x).compile()
             check_close(programs["tuned"](x), np.sort(x), 0)
             rivals = {name: functools.partial(program, x) for name, program in programs.items()}
-            seconds = race(rivals, rounds=15, turn=0.01)
+            seconds = race(rivals, rounds=41, turn=0.005)
             (call,) = jd.explain(sort, x).calls
             times = ", ".join(f"{name} {time * 1e6:.1f} us" for name, time in seconds.items())
             yield Result(

@@ -28,7 +28,6 @@ from jdispatch.inspection.samples import filled_in
 from jdispatch.inspection.subject import Outcomes, Subject, exactly
 from jdispatch.inspection.timing import is_clearly_faster, race
 from jdispatch.operators import OPERATORS
-from jdispatch.primitive.abstract import infer
 from jdispatch.registry import selection, tuning
 from jdispatch.registry.kernel import CATCH_ALL
 from jdispatch.scopes import use_kernel
@@ -118,7 +117,7 @@ def autotune(
             if time.monotonic() - start >= _QUIET_SECONDS:
                 progress = f"{number}/{len(pending)}: {row.op}({row.arguments})"
                 print(f"autotune {progress}", file=sys.stderr, flush=True)
-            with call.site.call.settings.reopened(), jax.default_device(device):
+            with call.site.call.settings.reopened(), jax.set_mesh(None), jax.default_device(device):
                 rows[call.site.key] = _tune(call, rtol, atol)
 
 
@@ -127,7 +126,7 @@ def _why_not(site: Site) -> str | None:
     eligible = _eligible(site)
     if site.call.pin:
         return "pinned"
-    if compat.observable(infer(site.call, site.types).effects):
+    if site.has_effects:
         return "it has side effects"
     if any(jax.export.is_symbolic_dim(size) for x in site.operand_types for size in x.shape):
         return "its shapes are symbolic"

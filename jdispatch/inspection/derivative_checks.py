@@ -56,10 +56,9 @@ class Derivatives:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._point = subject.operands()
         self._push, self._pull = jax.jit(self._forward), jax.jit(self._reverse)
         self._rng = np.random.default_rng(SEED)
-        inexact = {index for index, x in enumerate(self._point) if is_inexact(x)}
+        inexact = {index for index, x in enumerate(subject.originals) if is_inexact(x)}
         self._moving = {
             name: moving
             for name, group in subject.groups().items()
@@ -200,8 +199,30 @@ class Derivatives:
         return _eps(self._outputs, self._point) * np.where(np.isfinite(results), results, 0) * 8
 
     @functools.cached_property
+    def _point(self) -> list[Any]:
+        """The operands, with equal elements moved apart: a sort has no derivative at a tie."""
+        given = self._subject.operands()
+        return self._if_taken([self._untied(x) if is_inexact(x) else x for x in given], given)
+
+    def _untied(self, operand: jax.Array) -> jax.Array:
+        x = on_host(operand).ravel()
+        is_repeat = np.isfinite(x)
+        is_repeat[np.unique(x, return_index=True)[1]] = False
+        # Signs and bounds stay as they are.
+        toward = np.where(x == 0, typical(x) or 1, 0)[is_repeat]
+        x[is_repeat] += (toward - x[is_repeat]) * self._rng.uniform(0, 0.125, toward.size)
+        return like(operand, x.reshape(operand.shape))
+
+    def _if_taken(self, operands: list[Any], otherwise: list[Any]) -> list[Any]:
+        try:
+            jax.block_until_ready(self._subject.compiled(*operands))
+        except (DispatchError, *KERNEL_ERRORS):
+            return otherwise
+        return operands
+
+    @functools.cached_property
     def _outputs(self) -> list[Any]:
-        return _inexact(self._subject.expected)
+        return _inexact(self._subject.compiled(*self._point))
 
     @functools.cached_property
     def _probes(self) -> list[_Probe]:
@@ -252,11 +273,7 @@ class Derivatives:
             x.astype(np.float32) if is_inexact(x) and x.dtype.itemsize < 4 else x
             for x in self._point
         ]
-        try:
-            self._subject.compiled(*wide)
-        except (DispatchError, *KERNEL_ERRORS):
-            return self._point
-        return wide
+        return self._if_taken(wide, self._point)
 
     def _random(self, model: np.ndarray) -> np.ndarray:
         """Numbers of either sign and of a magnitude near 1, complex if `model` is."""

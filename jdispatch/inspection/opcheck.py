@@ -15,7 +15,7 @@ from jdispatch.inspection.comparison import Tolerance
 from jdispatch.inspection.derivative_checks import derivative_checks
 from jdispatch.inspection.kernel_checks import Kernels
 from jdispatch.inspection.program import Site, device_of
-from jdispatch.inspection.recording import record
+from jdispatch.inspection.recording import on_one_device, record
 from jdispatch.inspection.structure_checks import check_vmap, trait_checks
 from jdispatch.inspection.subject import Check, Failed, Outcomes, Skipped, Subject, exactly
 from jdispatch.namespaces import ops
@@ -73,9 +73,11 @@ def opcheck(
     """
     if not isinstance(args, tuple | list):
         raise ArgumentError(f"opcheck takes `args` as a tuple: write `(x,)`, not {describe(args)}")
-    subject = _subject(op, args, kwargs or {}, rtol, atol)
+    if not compat.is_eager():
+        raise ArgumentError("opcheck runs kernels, so call it outside `jit`, `grad` and `vmap`")
     outcomes = Outcomes()
-    with exactly():
+    with jax.set_mesh(None), exactly():
+        subject = _subject(op, args, dict(kwargs or {}), rtol, atol)
         _check_all(subject, outcomes)
     arguments = ", ".join(map(describe, subject.arguments.fill(subject.originals)))
     call = f"{subject.operator.name}({arguments})"
@@ -100,9 +102,9 @@ def _subject(
     # A composite gets Python numbers unchanged.
     roles = [] if definition.composite else [a.role for a in definition.schema.arguments]
     template, operands = Template.split(roles, values)
-    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in operands):
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in operands):
         raise ArgumentError("opcheck runs the operator, so it needs arrays with values")
-    operands = jax.device_put(operands)
+    operands = [on_one_device(x) for x in jax.device_put(operands)]
     verified_shapes(definition, template.fill(operands))
     return Subject(operator, template, operands, Tolerance.of(operands, rtol, atol))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
@@ -23,7 +24,7 @@ from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.registry.selection import Choice
 from jdispatch.schema import describe
 
-_ARRAYS = (jax.Array, jax.Ref, jax.ShapeDtypeStruct)
+_ARRAYS = (jax.Array, np.ndarray, jax.Ref, jax.ShapeDtypeStruct)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,6 +41,7 @@ class Site:
     choice: Choice | None
     body: Sequence["Node"] | None
     """What the equation is lowered to; `None` for a foreign kernel or a missing one."""
+    has_effects: bool
     axes: Mapping[Any, int]
     """The sizes of the mesh axes that a `shard_map` around it names."""
     is_manual: bool
@@ -96,18 +98,14 @@ def over_arrays(
 ) -> tuple[Callable[..., list[Any]], list[Any]]:
     """`fn` from the arrays among its arguments to those among its results, and the former."""
     leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
+    traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
 
     def flat(*arrays: Any) -> list[Any]:
         given = dict(zip(traced, arrays))
         args, kwargs = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
-        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(leaf)]
+        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, _ARRAYS)]
 
     return flat, [leaves[index] for index in traced]
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, _ARRAYS) or (hasattr(leaf, "__array__") and not isinstance(leaf, type))
 
 
 def device_of(arrays: Sequence[Any]) -> Any:
@@ -173,7 +171,7 @@ class Reader:
         if isinstance(eqn.primitive, OperatorPrimitive):
             key = params[CALL], types
             if key not in self._sites or (values and _lacks(self._sites[key], values)):
-                self._sites[key] = self._site(*key, values)
+                self._sites[key] = self._site(eqn, values)
             return self._sites[key]
         if eqn.primitive is linear_map_p:
             with compat.check_vma(bool(avals.varying(types))):
@@ -195,7 +193,8 @@ class Reader:
             return Block(name, [self.read(closed, values)])
         return Block(name, [self.read(jaxpr) for jaxpr in inner])
 
-    def _site(self, call: Call, types: tuple[ShapedArray, ...], values: Any) -> Site:
+    def _site(self, eqn: Any, values: Any) -> Site:
+        call, types = eqn.params[CALL], tuple(var.aval for var in eqn.invars)
         observed: list[Any] = [None, None]
 
         def observe(_: Call, seen: KernelCall, choice: Choice) -> None:
@@ -216,7 +215,8 @@ class Reader:
         seen, choice = observed
         is_manual = bool(self._axes) and not jax.sharding.get_abstract_mesh().auto_axes
         values = values or [None] * len(types)
-        return Site(call, types, values, seen, choice, body, self._axes, is_manual)
+        has_effects = bool(compat.observable(eqn.effects))
+        return Site(call, types, values, seen, choice, body, has_effects, self._axes, is_manual)
 
     def _trace(self, fn: Callable[..., Any], types: Any) -> Any:
         return jax.make_jaxpr(lambda *xs: fn(*xs), axis_env=list(self._axes.items()))(*types)
@@ -262,4 +262,7 @@ def _lacks(site: Site, values: Sequence[Any]) -> bool:
 
 def _can_run(eqn: Any, operands: Sequence[Any]) -> bool:
     """Whether the equation's operands are known, and running it would go unnoticed."""
-    return all(x is not None for x in operands) and not compat.observable(eqn.effects)
+    # A Ref's writes are left out, so what it holds is not known.
+    makes_ref = not all(isinstance(var.aval, ShapedArray) for var in eqn.outvars)
+    is_known = all(x is not None for x in operands)
+    return is_known and not makes_ref and not compat.observable(eqn.effects)

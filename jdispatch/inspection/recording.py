@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jdispatch import compat
 from jdispatch.inspection.program import Reader, Site, device_of, inspected_jaxpr, sites
@@ -58,11 +57,22 @@ def _part(value: Any, wanted: jax.ShapeDtypeStruct) -> Any:
         or (not value.size and value.ndim > wanted.ndim)
     ):
         return None
-    if len(value.devices()) > 1:
-        value = jax.device_put(value, device_of([value]))
+    value = on_one_device(value)
     if value.shape == wanted.shape:
         return value
-    return value[(0,) * (value.ndim - wanted.ndim) + tuple(np.s_[:size] for size in wanted.shape)]
+    with jax.set_mesh(None):
+        return value[(0,) * (value.ndim - wanted.ndim) + tuple(map(slice, wanted.shape))]
+
+
+def on_one_device(array: jax.Array) -> jax.Array:
+    """`array`, off any mesh."""
+    if not isinstance(array.sharding, jax.NamedSharding):
+        return array
+    with jax.set_mesh(None):
+        # By way of the host, because a copy between devices keeps the mesh in the array's type.
+        host = jax.device_get(array)
+        is_number = array.weak_type and not array.shape
+        return jax.device_put(host.item() if is_number else host, device_of([array]))
 
 
 def _unknown(site: Site) -> int:

@@ -80,6 +80,18 @@ def test_the_winner_depends_on_the_size_and_takes_effect_at_once(op, clock):
     assert jd.explain(op, X, platform="tpu").calls[0].kernel is None
 
 
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_a_sharded_call_is_tuned_for_its_shard(ns, clock, is_manual):
+    op = jd.define(f"{ns}::g(Float<*b> x) -> Float<*b>", traits=[jd.traits.Elementwise])
+    op.register_kernel()(clock.kernel("default", 1.0))
+    op.register_kernel(name="sized", opt_in=True)(clock.kernel("sized", lambda x: x.size / 4))
+    fn = jax.shard_map(op, in_specs=jax.P("i"), out_specs=jax.P("i")) if is_manual else op
+    with jax.set_mesh(jax.make_mesh((4,), ("i",))):
+        x = jax.device_put(X, jax.P("i"))
+        assert jd.autotune(fn, x).calls[0].arguments == "float32[2]"
+        assert chosen(fn, x) == [("sized", "tuned")]
+
+
 def test_a_slight_lead_changes_nothing(op, clock):
     op.register_kernel(name="sized", opt_in=True)(clock.kernel("sized", 0.98))
     assert jd.autotune(op, X).calls[0].kernel == "default"
@@ -150,6 +162,20 @@ def test_kernels_get_the_real_values_and_effects_do_not_happen(take):
     jd.autotune(fn, X, ref)
     jax.effects_barrier()
     assert (take.seen, effects, ref[...]) == ({(2, 3)}, [], 0)
+
+
+def test_values_pass_into_a_while_loop_but_not_out_of_a_ref(take):
+    def looping(x, at):
+        return jax.lax.while_loop(lambda y: y[0] < 0, lambda y: take(x, at + 1), x[:2])
+
+    def through_ref(x, at):
+        ref = jax.new_ref(at + 99)
+        ref[...] = at
+        return take(x, jax.freeze(ref))
+
+    for fn in (looping, through_ref):
+        jd.autotune(fn, X, np.int32([3, 4]), force=True)
+    assert take.seen == {(4, 5), (0, 0)}
 
 
 def test_a_sampler_stands_in_for_unknown_values(take):

@@ -31,7 +31,7 @@ def only(fn, *args, **options):
 
 
 def test_a_call_has_its_shapes_cost_kernel_and_each_losers_reason(op):
-    call = only(op, X[:2], k=5)
+    call = only(op, X[:2], k=np.int64(5))
     assert (call.op, call.arguments, call.shapes) == (op.name, "float32[2,4], 5", ((2, 4),))
     assert (call.kernel, call.count, call.cost) == ("default", 1, Cost(80, 64))
     assert call.rejected == {"big": "its `when` says no", "gpu": "it does not run on cpu"}
@@ -67,14 +67,10 @@ def test_cond_counts_as_its_dearest_branch_and_while_as_one_iteration(op):
     def looping(flag, x):
         return jax.lax.while_loop(lambda x: flag, op, x)
 
-    flag = np.int32(1)
-    assert (
-        jd.cost(lambda f, x: jax.lax.switch(f, [op, lambda x: op(op(x))], x), flag, X).flops // 320
-        == 2
-    )
+    flag = np.array(True)
+    assert (jd.cost(branching, flag, X).flops, jd.cost(looping, flag, X).flops) == (640, 320)
     assert "`cond`" in only(branching, flag, X).notes[0]
-    assert jd.cost(looping, np.True_, X).flops == 320
-    assert "`while_loop`" in only(looping, np.True_, X).notes[0]
+    assert "`while_loop`" in only(looping, flag, X).notes[0]
 
 
 def test_platform_dependent_follows_the_platform(op):

@@ -211,6 +211,18 @@ def test_written_arguments_pytrees_integers_and_overloads(ns):
     np.testing.assert_array_equal(cache[...], X)
 
 
+def test_ties_raise_no_alarm(ns):
+    report = jd.opcheck(unary(ns, jnp.sort), (np.float32([1, 1, 1, 1, 0, 0, 0]),))
+    assert not report.skipped
+
+
+def test_sharded_arguments_are_checked_on_one_device(ns):
+    op = unary(ns, jnp.sin, jd.traits.Batched)
+    op.register_kernel(name="whole", when=lambda x: len(x) == 3)(lambda x: x)
+    with jax.set_mesh(jax.make_mesh((3,), ("i",))):
+        assert "against `default`" in failures(op, jax.device_put(X, jax.P("i")))["kernel `whole`"]
+
+
 def test_nan_results_agree(ns):
     op = unary(ns, jnp.log)
     op.register_kernel("cpu")(lambda x: jnp.log1p(x - 1))
