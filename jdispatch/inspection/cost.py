@@ -43,7 +43,8 @@ def site_cost(site: Site) -> Cost:
         args, kwargs = split_arguments(table.schema, seen.arguments)
         found = model(*args, **kwargs)
         if not isinstance(found, Cost):
-            found = Cost(found if jax.export.is_symbolic_dim(found) else int(found), traffic)
+            flops: Any = found if jax.export.is_symbolic_dim(found) else int(found)
+            found = Cost(flops, traffic)
         return found * site.mapped_count
     if table.reference:
         types = tuple(ShapedArray(x.shape, x.dtype, x.weak_type) for x in site.operand_types)
