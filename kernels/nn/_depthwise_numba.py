@@ -24,7 +24,7 @@ STRIP = 8
 PIXELS_A_FLUSH = 1024
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper
 def _find_rows(
     found: np.ndarray,
     row: int,
@@ -41,10 +41,13 @@ def _find_rows(
     image, row = divmod(row, height)
     count = 0
     for tap in range(len(found)):
-        source, remainder = row * stride - padding + tap * dilation, 0
+        source, is_hit = row * stride - padding + tap * dilation, True
         if transposed:
-            source, remainder = divmod(row + padding - tap * dilation, stride)
-        if remainder == 0 and 0 <= source < source_height:
+            # Unsigned, it compiles much faster; a negative reach still lands outside the image.
+            reach = row + padding - tap * dilation
+            source = np.int64(np.uint64(reach) // np.uint64(stride))
+            is_hit = source * stride == reach
+        if is_hit and 0 <= source < source_height:
             found[count, 0], found[count, 1] = tap, image * source_height + source
             count += 1
     return count

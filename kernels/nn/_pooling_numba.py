@@ -13,7 +13,7 @@ from .._tuning import share
 from ._strips import read_ahead
 from ._window import Ints, axis_setting
 
-# Up to here, adding a vector to every pixel of a window beats adding each lane to its winner.
+# Up to here, adding a whole vector to every pixel of a window beats adding each lane to its winner.
 FEW_TAPS = 12
 
 
@@ -149,7 +149,7 @@ def backward(
                     last_nan = where(value != value, number, last_nan)
                     number += 1
                 winner = where(last_nan >= 0, last_nan, winner)
-                if n_rows * n_columns > FEW_TAPS:
+                if n_rows * n_columns > FEW_TAPS or channels < lanes(input):
                     store(winners, 0, winner)
                     for lane in range(min(lanes(input), channels - channel)):
                         at = corner + channel + lane + taps[np.uint32(winners[lane])]

@@ -95,7 +95,7 @@ def axis_setting(axis: int, stride: Ints, padding: Ints, dilation: Ints) -> tupl
 
 def larger(a: jax.Array, b: jax.Array) -> jax.Array:
     """`maximum`, for reductions. JAX 0.10 hands a plain one to a CPU library that loses NaN."""
-    return jnp.where(jnp.isnan(a), a, jnp.maximum(a, b))
+    return -jnp.minimum(-a, -b) if jnp.issubdtype(a.dtype, jnp.floating) else jnp.maximum(a, b)
 
 
 def image_rows(images: Any) -> Any:

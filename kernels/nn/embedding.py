@@ -18,7 +18,9 @@ Array = jax.Array
 _NAME = "nn::embedding_bag"
 _MODES = ("sum", "mean", "max")
 _BAGS = "Integer<*b n> input, Float<v d> weight, Integer<*b k>? offsets"
-_LEAST_ELEMENTS = 1024
+_LEAST_ELEMENTS = 64
+# XLA does as well on narrower tables, as long as the bags have one length.
+_NARROWEST = 8
 # The columns that the CPU kernel keeps in registers at once.
 _WIDEST_SPAN = 256
 
@@ -266,8 +268,14 @@ def _fits(*arguments: Any, **options: Any) -> bool:
         and weight.dtype.name in FLOATS
         and all(x.dtype != np.uint64 for x in (input, offsets) if x is not None)
         and isinstance(weight.shape[1], int)
+        and (offsets is not None or weight.shape[1] >= _NARROWEST)
         and _elements(*arguments) >= _LEAST_ELEMENTS
     )
+
+
+def _reduces(input: Any, weight: Any, offsets: Any, **options: Any) -> bool:
+    is_plain_look_up = offsets is None and input.shape[-1] == 1
+    return not is_plain_look_up and _fits(input, weight, offsets, **options)
 
 
 def _tasks_by_bags(*arguments: Any, **_: Any) -> int:
@@ -305,7 +313,7 @@ def _cost(*arguments: Any, **options: Any) -> jd.interfaces.Cost:
 
 
 # XLA writes every looked-up row to memory before it reduces them.
-embedding_bag.register_kernel("cpu", name="registers", when=_fits)(
+embedding_bag.register_kernel("cpu", name="registers", when=_reduces)(
     _kernel("forward", _tasks_by_bags, specialize=_constants)
 )
 embedding_bag_backward.register_kernel(

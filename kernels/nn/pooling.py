@@ -17,7 +17,7 @@ from ._window import FLOATS, Ints, Window, check_gradient, image_rows, larger, s
 Array = jax.Array
 # The CPU kernels number a window's pixels in the lanes of a float32 vector.
 _MOST_TAPS = 1 << 24
-_LEAST_COMPARISONS = 1024
+_LEAST_COMPARISONS = 64
 
 
 def _window(input: Any, kernel_size: Ints, stride: Ints | None, *settings: Any) -> Window:
@@ -138,9 +138,12 @@ def _backward_tasks(grad: Any, input: Any, kernel_size: Ints, *settings: Any) ->
     return task_count(_comparisons(input, kernel_size, *settings), pieces)
 
 
-max_pool2d.register_kernel("cpu", name="channels", when=_fits)(
-    host_kernel("_pooling_numba:forward", _forward_tasks, FLOATS)
-)
+# With one channel, all lanes but one would idle.
+max_pool2d.register_kernel(
+    "cpu",
+    name="channels",
+    when=lambda input, *settings: input.shape[-1] > 1 and _fits(input, *settings),
+)(host_kernel("_pooling_numba:forward", _forward_tasks, FLOATS))
 max_pool2d_backward.register_kernel(
     "cpu",
     name="channels",

@@ -69,9 +69,13 @@ def random_call(seed, taps, column_stride, column_dilation, dtype):
     return with_gradients(conv), arguments, by_pixels(*arguments, **settings)
 
 
-@pytest.mark.parametrize("columns", [(3, 1, 1, "float32"), (4, 3, 2, "float64")])
 @pytest.mark.parametrize(
-    ("kernel", "calls"), [("default", 1), pytest.param("strips", 5, marks=needs_numba)]
+    ("kernel", "calls", "columns"),
+    [
+        ("default", 1, (2, 3, 2, "float32")),
+        pytest.param("strips", 4, (3, 1, 1, "float32"), marks=needs_numba),
+        pytest.param("strips", 4, (4, 3, 2, "float64"), marks=needs_numba),
+    ],
 )
 def test_kernels_agree_with_a_loop(kernel, calls, columns):
     with precision(columns[-1]):

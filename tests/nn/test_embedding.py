@@ -71,7 +71,7 @@ def by_bags(grad, table, scales, input, offsets, mode, include_last_offset, padd
 def test_kernels_agree_with_a_loop(fast, seeds, mode, dtype, width, has_offsets):
     for seed in seeds:
         rng = np.random.default_rng(seed)
-        rows, shape = [40, 1, 300][seed % 3], [(3, 50), (90, 1), (30, 400)][seed % 3]
+        rows, shape = [40, 1, 300][seed % 3], [(3, 50), (90, 2 - has_offsets), (30, 400)][seed % 3]
         input = rng.integers(-1, rows + 1, shape, np.int32)
         input.flat[:2] = np.iinfo(np.int32).min, np.iinfo(np.int32).max
         offsets = np.sort(rng.integers(-2, shape[1] + 3, (shape[0], 5), np.int32))

@@ -69,8 +69,8 @@ def test_kernels_agree_with_a_loop(kernel, dtype, calls):
 @pytest.mark.parametrize(("threshold", "width", "kept"), [(0.5, 5, [0, 1]), (0.1, 1, [0, -1])])
 def test_only_an_overlap_above_the_threshold_suppresses(kernel, threshold, width, kept):
     # As in torchvision, 1/10 in float32 is above the double 0.1.
-    boxes = np.array([[0, 0, 10, 1], [0, 0, width, 1]], np.float32)
-    assert using(kernel, threshold, 2)(boxes, np.float32([2, 1])).tolist() == kept
+    boxes = np.float32([[[0, 0, 10, 1], [0, 0, width, 1]]] * 4)
+    assert using(kernel, threshold, 2)(boxes, np.float32([[2, 1]] * 4)).tolist() == [kept] * 4
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,9 @@ def test_half_precision_areas_do_not_overflow():
 
 
 def test_gradients_flow_through_the_chosen_boxes():
-    boxes = np.float32([[0, 0, 4, 4], [0, 0, 4, 3], [5, 5, 6, 6]])
-    total = jax.grad(lambda scores: scores[nn.nms(boxes, scores, 0.5, 2)].sum())
-    assert jax.jit(total)(np.float32([1, 2, 3])).tolist() == [0, 1, 1]
+    boxes = np.float32([[[0, 0, 4, 4], [0, 0, 4, 3], [5, 5, 6, 6]]] * 2)
+    total = jax.grad(lambda scores: scores[0, nn.nms(boxes, scores, 0.5, 2)[0]].sum())
+    assert jax.jit(total)(np.float32([[1, 2, 3]] * 2))[0].tolist() == [0, 1, 1]
 
 
 def test_shards_over_the_batch():
