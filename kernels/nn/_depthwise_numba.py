@@ -15,7 +15,8 @@ import jdispatch as jd
 
 from .._simd import first_lanes, lanes, splat
 from .._tuning import share
-from ._strips import read_ahead, store_strip, strip_loader, strip_multiplier
+from ._memory import read_ahead, use_huge_pages
+from ._strips import store_strip, strip_loader, strip_multiplier
 from ._window import Ints, axis_setting
 
 Kernel = Callable[..., None]
@@ -77,6 +78,7 @@ def _convolver(taps: int, stride: int, dilation: int, transposed: bool) -> Kerne
         left: int,
         target: np.ndarray,
     ) -> None:
+        use_huge_pages(target)
         height, width, channels = target.shape[-3:]
         source_height, source_width = source.shape[-3:-1]
         source_row = source_width * channels

@@ -27,6 +27,7 @@ from .._simd import (
     where,
 )
 from .._tuning import share
+from ._memory import use_huge_pages
 
 # Rows are fetched this many entries before their turn, so that many are on their way at once.
 AHEAD = 16
@@ -203,6 +204,7 @@ def weight_gradient(
     out: np.ndarray,
 ) -> None:
     """For sums and means. A task owns rows of the table, and looks through every index for them."""
+    use_huge_pages(out)
     rows, width = out.shape
     padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
     first, last = share(task, n_tasks, rows)
@@ -239,6 +241,7 @@ def max_gradient(
     out: np.ndarray,
 ) -> None:
     """Each column has its own winner, so a task owns columns of the table."""
+    use_huge_pages(out)
     rows, width = out.shape
     padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
     first, last = share(task, n_tasks, -(-width // lanes(out)))

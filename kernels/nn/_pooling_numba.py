@@ -10,7 +10,7 @@ import jdispatch as jd
 
 from .._simd import first_lanes, lanes, load_masked, splat, store, store_masked, where
 from .._tuning import share
-from ._strips import read_ahead
+from ._memory import read_ahead, use_huge_pages
 from ._window import Ints, axis_setting
 
 # Up to here, adding a whole vector to every pixel of a window beats adding each lane to its winner.
@@ -63,6 +63,7 @@ def forward(
     out: np.ndarray,
 ) -> None:
     steps = kernel_size if stride is None else stride
+    use_huge_pages(out)
     rows, columns = _geometry(input.shape, out.shape, kernel_size, steps, padding, dilation)
     height, width, channels = input.shape[-3:]
     down, across = dilation[0] * width * channels, dilation[-1] * channels
@@ -108,6 +109,7 @@ def backward(
     out: np.ndarray,
 ) -> None:
     """Windows overlap, so a task owns rows of `out`, and visits every window that touches them."""
+    use_huge_pages(out)
     rows, columns = _geometry(input.shape, grad.shape, kernel_size, stride, padding, dilation)
     height, width, channels = input.shape[-3:]
     line, flat = width * channels, out.reshape(out.size)

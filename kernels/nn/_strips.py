@@ -9,25 +9,13 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-import jdispatch as jd
-
-from .._simd import Vector, emit_fma, lanes, load_masked, prefetch, store_masked
+from .._simd import Vector, emit_fma, load_masked, store_masked
 
 _PLACE = types.UniTuple(types.intp, 4)
-
-
-@jd.numba_helper(inline=True)
-def read_ahead(array: np.ndarray, position: int, vectors: int) -> int:
-    """Fetches memory in order, which the strided loads don't teach the processor to do."""
-    for _ in range(vectors):
-        prefetch(array, position)
-        position += lanes(array)
-    return position
 
 
 def _emit_call(context: Any, builder: Any, function: Any, kinds: Any, values: Any) -> Any:
