@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -128,6 +128,33 @@ class HostCall:
         for index in summed:
             values[index] = values[index].sum(0, dtype=values[index].dtype)
         return [_from_memory(value, array.dtype) for value, array in zip(values, self._declared)]
+
+
+def emit_with_flat_batch(
+    emit: Callable[..., Sequence[jax.Array]], call: KernelCall, operands: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Runs `emit` with the batch axes broadcast and merged into one, and then restores them."""
+    batch = tuple(call.batch_shape or ())
+    rows = math.prod(batch)
+
+    def merged(x: jax.Array, core_rank: int | None) -> jax.Array:
+        if core_rank is None:
+            return x
+        core = x.shape[x.ndim - core_rank :]
+        return jnp.broadcast_to(x, (*batch, *core)).reshape(rows, *core)
+
+    operands = list(map(merged, operands, call.core_ranks))
+    declared = list(filter(is_array, jax.tree.leaves(call.results)))
+    result_shapes = [
+        x.shape if index in call.summed else (rows, *x.shape[len(batch) :])
+        for index, x in enumerate(declared)
+    ]
+    shapes = iter([*(x.shape for x in operands), *result_shapes])
+    arguments, results = _replace(
+        (call.arguments, call.results), is_array, lambda x: x.update(shape=next(shapes))
+    )
+    flat = dataclasses.replace(call, arguments=arguments, results=results, batch_shape=(rows,))
+    return [value.reshape(x.shape) for value, x in zip(emit(flat, operands), declared)]
 
 
 def poison(buffers: list[Any], aliases: dict[int, int], results: Sequence[Any]) -> None:

@@ -36,6 +36,7 @@ def numba_kernel(
     *,
     tasks: Callable[..., int] | None = None,
     copies: bool = True,
+    flat_batch: bool = False,
     specialize: Callable[..., tuple[Any, ...]] | None = None,
     zeroed: bool = True,
     fastmath: bool | Iterable[str] | None = None,
@@ -53,6 +54,7 @@ def numba_kernel(
             many times on the thread pool, with the task's number and the count in front.
         copies: Whether each task gets its own copy of a summed result. Turn it off if the tasks
             write to different parts of it.
+        flat_batch: Merge the batch axes into exactly one, so that all ranks share one compilation.
         specialize: Gets the arguments as `when` does and returns a tuple of plain values. `fn` is
             then a factory that takes them and returns the kernel, in which they are compile-time
             constants. Each distinct tuple costs one compilation.
@@ -70,7 +72,9 @@ def numba_kernel(
     allowed = None if dtypes is None else tuple(map(np.dtype, dtypes))
 
     def decorate(fn: Callable[..., Any] | str) -> NumbaKernel:
-        return NumbaKernel(fn, per_row, tasks, copies, specialize, zeroed, options, allowed)
+        return NumbaKernel(
+            fn, per_row, tasks, copies, flat_batch, specialize, zeroed, options, allowed
+        )
 
     return decorate if fn is None else decorate(fn)
 
@@ -111,6 +115,7 @@ class NumbaKernel(ForeignKernel):
     per_row: bool
     tasks: Callable[..., int] | None
     copies: bool
+    flat_batch: bool
     specialize: Callable[..., tuple[Any, ...]] | None
     zeroed: bool
     options: dict[str, Any]
@@ -145,7 +150,7 @@ class NumbaKernel(ForeignKernel):
 
     def fingerprint(self) -> str:
         source = self._resolved() if _has_numba() else self.source
-        rules = self.per_row, self.tasks, self.copies, self.specialize
+        rules = self.per_row, self.tasks, self.copies, self.flat_batch, self.specialize
         return fingerprint((source, *rules, self.zeroed, self.options))
 
     def refusal(self, call: KernelCall) -> str | None:
@@ -155,7 +160,7 @@ class NumbaKernel(ForeignKernel):
         first = next((slot.dtype for slot in frame.inputs if not slot.is_scalar), None)
         if self.dtypes is not None and first is not None and first not in self.dtypes:
             return f"it takes {', '.join(map(str, self.dtypes))}, not {first}"
-        if self.per_row and (why := frame.row_refusal()):
+        if (self.per_row or self.flat_batch) and (why := frame.row_refusal()):
             return why
         if self.sums_copies and set(call.summed) & set(call.aliases.values()):
             return "its threads can't share a summed result that is also written to"
@@ -166,6 +171,11 @@ class NumbaKernel(ForeignKernel):
         return None
 
     def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if self.flat_batch:
+            return host.emit_with_flat_batch(self._emit, call, operands)
+        return self._emit(call, operands)
+
+    def _emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         frame = HostCall(call)
         arranger = _Arranger(frame, self)
         count, chunks, copies = self._split(frame)

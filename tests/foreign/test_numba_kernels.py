@@ -91,6 +91,23 @@ def test_summed_results(ns, kernel, rows):
     assert_close(op(x), x.sum(0, dtype=np.int32), 0)
 
 
+@pytest.mark.parametrize("batch, scales", [((), ()), ((2, 3), (2, 3)), ((2, 3), (3,))])
+def test_a_flat_batch_has_one_axis(ns, batch, scales):
+    @jd.numba_kernel(tasks=lambda x, scale, shift: x.shape[0], flat_batch=True)
+    def kernel(row, rows, x, scale, shift, out, total):
+        for i in range(x.shape[1]):
+            out[row, i] = x[row, i] * scale[row] + shift[i]
+            total[i] = x[row, i]
+
+    schema = "(Int<*b n> x, Int<*#b> scale, Int<n> shift) -> (Int<*b n> out, Int<n> total)"
+    op = operator(ns, schema, kernel, jd.traits.Batched(summed=("total",)))
+    rng = np.random.default_rng(0)
+    x, scale, shift = (rng.integers(0, 9, shape, np.int32) for shape in ((*batch, 4), scales, 4))
+    out, total = op(x, scale, shift)
+    np.testing.assert_array_equal(out, x * scale[..., None] + shift, strict=True)
+    np.testing.assert_array_equal(total, x.reshape(-1, 4).sum(0))
+
+
 @pytest.mark.parametrize("count", [0, 1, 3, 5000])
 def test_each_task_runs_once(ns, count):
     @jd.numba_kernel(tasks=lambda n: n)
