@@ -26,7 +26,8 @@ def extremes(dtype):
     numbers = [0, info.smallest_subnormal, info.tiny / 2, info.tiny, 1, info.max, np.inf, np.nan]
     bits = np.array(numbers, dtype).view(f"u{dtype.itemsize}")
     sign = bits.dtype.type(1 << info.bits - 1)
-    bits = np.append(bits, sign - bits.dtype.type(1))  # The NaN with every bit set.
+    if dtype != jnp.bfloat16:  # XLA moves those by way of float32, which rewrites their NaNs.
+        bits = np.append(bits, sign - bits.dtype.type(1))  # The NaN with every bit set.
     return np.concatenate([bits, bits | sign]).view(dtype)
 
 
@@ -54,8 +55,7 @@ def assert_identical(actual, expected, nan_bits=True):
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        # XLA moves bfloat16 by way of float32, and that rewrites NaNs.
-        if not nan_bits or ours.dtype == jnp.bfloat16:
+        if not nan_bits:
             ours = np.where(np.isnan(ours) & np.isnan(theirs), theirs, ours)
         bits = f"u{ours.dtype.itemsize}"
         np.testing.assert_array_equal(ours.view(bits), theirs.view(bits))

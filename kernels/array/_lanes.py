@@ -11,23 +11,17 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from .._simd import Vector
+from .._simd import Vector, emit_indices
 
 BLOCK_VECTORS = 4
-_INT32 = ir.IntType(32)
-
-
-def _constant(like: Any, values: Iterable[int]) -> Any:
-    return like.type([like.type.element(int(value)) for value in values])
 
 
 def _every(like: Any, value: int) -> Any:
-    return _constant(like, [value] * like.type.count)
+    return like.type([like.type.element(int(value))] * like.type.count)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: Iterable[int]) -> Any:
-    lanes = [_INT32(pick) for pick in picks]
-    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
+    return builder.shuffle_vector(first, second, emit_indices(picks))
 
 
 def _key_type(dtype: Any) -> Any:
@@ -141,9 +135,8 @@ def count_lanes(typing: Any, mask: Any) -> Any:
 @intrinsic
 def lane(typing: Any, vector: Any, index: Any) -> Any:
     """One element of a vector."""
-    return vector.dtype(vector, types.intp), lambda _, builder, __, values: builder.extract_element(
-        *values
-    )
+    signature = vector.dtype(vector, types.intp)
+    return signature, lambda _, builder, __, values: builder.extract_element(*values)
 
 
 @intrinsic
@@ -155,7 +148,7 @@ def least_lane(typing: Any, keys: Any) -> Any:
         for step in _halvings(keys.count):
             partners = _shuffle(builder, least, least, (i ^ step for i in range(keys.count)))
             least = builder.select(builder.icmp_signed("<", least, partners), least, partners)
-        return builder.extract_element(least, _INT32(0))
+        return builder.extract_element(least, ir.IntType(32)(0))
 
     return keys.dtype(keys), generate
 

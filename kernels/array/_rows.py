@@ -53,14 +53,17 @@ def row_tasks(steps: int) -> Callable[..., int]:
     """A `tasks` that shares out rows on which each element takes about `steps` simple steps."""
 
     def tasks(x: Any, *_: Any, **__: Any) -> int:
-        return task_count(steps * x.size, math.prod(x.shape[:-1]))
+        return task_count(steps * x.size, x.shape[0])
 
     return tasks
 
 
 def cpu_kernel(name: str, tasks: Callable[..., int], **options: Any) -> Any:
-    """The Numba kernel `"module:function"` of this package, which keeps within its arrays."""
-    options = {"dtypes": NUMBERS, "zeroed": False} | options
+    """The Numba kernel `"module:function"` of this package, which keeps within its arrays.
+
+    It and `tasks` see exactly one batch axis.
+    """
+    options = {"dtypes": NUMBERS, "zeroed": False, "flat_batch": True, **options}
     return jd.numba_kernel(f"{__package__}.{name}", tasks=tasks, boundscheck=False, **options)
 
 

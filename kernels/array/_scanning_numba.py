@@ -6,19 +6,10 @@ import numpy as np
 
 import jdispatch as jd
 
-from .._simd import (
-    fma,
-    lanes,
-    load,
-    load_first,
-    splat,
-    store,
-    store_first,
-    where,
-)
+from .._simd import fma, lanes, load, load_first, splat, store, store_first, where
 from .._tuning import share
+from ._keys_numba import scratch
 from ._lanes import lane, reverse_lanes, running_sum
-from ._sorting_numba import scratch
 from .scanning import STRIP
 
 Array = np.ndarray
@@ -31,7 +22,7 @@ def _columns(task: int, n_tasks: int, x: Array) -> tuple[int, int]:
     """A task's share of the columns of all the matrices, numbered through, in whole strips."""
     c = x.shape[-1]
     strips = -(-c // STRIP)
-    first, stop = share(task, n_tasks, x.size // (x.shape[-2] * c) * strips)
+    first, stop = share(task, n_tasks, len(x) * strips)
     return first // strips * c + first % strips * STRIP, stop // strips * c + stop % strips * STRIP
 
 

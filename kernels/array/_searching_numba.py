@@ -6,8 +6,8 @@ import jdispatch as jd
 
 from .._simd import lanes, load, splat, store
 from .._tuning import share
+from ._keys_numba import read_keys, scratch
 from ._lanes import add_atomically, count_lanes, key_dtype, last_key
-from ._sorting_numba import read_keys, scratch
 from .searching import KEYS_A_SEARCH
 
 Array = np.ndarray
@@ -29,8 +29,8 @@ def searchsorted(
         count = min(_BATCH, stop - start)
         read_keys(values, start, count, queries)
         for i in range(count):
-            # Going right of a key is going left of the next; the last key is seen to below.
             nodes[i] = 0
+            # To the right of a key is to the left of the next one, or at the end if there is none.
             out.flat[start + i] = n if right and queries[i] == last_key(sorted) else 0
             queries[i] += right and queries[i] != last_key(sorted)
         if use_tree:
@@ -112,7 +112,7 @@ def _tally(x: Array, counts: Array) -> None:
 
 def weigh_bins(task: int, n_tasks: int, x: Array, length: int, weights: Array, out: Array) -> None:
     n = x.shape[-1]
-    first, stop = share(task, n_tasks, x.size // n)
+    first, stop = share(task, n_tasks, len(x))
     for row in range(first, stop):
         for i in range(row * n, (row + 1) * n):
             bin = np.uint64(max(x.flat[i], x.dtype.type(0)))

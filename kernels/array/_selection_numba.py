@@ -7,8 +7,8 @@ import jdispatch as jd
 
 from .._simd import first_lanes, lanes, load, load_masked, splat, store, where
 from .._tuning import share
+from ._keys_numba import count_below, padded, read_keys, scratch, sort_padded, stable_order
 from ._lanes import count_lanes, key_dtype, lane, last_key, least_lane, mask_bits, total_keys
-from ._sorting_numba import count_below, padded, read_keys, scratch, sort_padded, stable_order
 
 Array = np.ndarray
 _SORT_UP_TO = 128
@@ -19,7 +19,7 @@ def top_k(task: int, n_tasks: int, x: Array, k: int, values: Array, indices: Arr
     keys, pairs = scratch(n, key_dtype(x)), scratch(n, np.int64)
     found, order = np.empty(n, np.int32), np.empty(n, np.int32)
     groups = padded(keys, 2 * k)
-    first, stop = share(task, n_tasks, x.size // n)
+    first, stop = share(task, n_tasks, len(x))
     for row in range(first, stop):
         start = row * n
         floor = _floor(x, start, n, k, groups, keys) if 2 * groups <= n else ~last_key(x)
@@ -27,8 +27,8 @@ def top_k(task: int, n_tasks: int, x: Array, k: int, values: Array, indices: Arr
         stable_order(keys, count, -1, pairs, order)
         for i in range(k):
             index = found[np.uint32(order[i])]
-            indices.flat[row * k + i] = index
-            values.flat[row * k + i] = x.flat[start + index]
+            indices[row, i] = index
+            values[row, i] = x.flat[start + index]
 
 
 @jd.numba_helper
@@ -73,13 +73,13 @@ def median(task: int, n_tasks: int, x: Array, out: Array, positions: Array) -> N
     n = x.shape[-1]
     lower, upper = (n - 1) // 2, n // 2
     keys = scratch(n, key_dtype(x))
-    first, stop = share(task, n_tasks, x.size // n)
+    first, stop = share(task, n_tasks, len(x))
     for row in range(first, stop):
         start = row * n
         read_keys(x, start, n, keys)
         if count_below(keys, n, last_key(x)) < n:
-            out.flat[row] = np.nan
-            positions.flat[2 * row] = positions.flat[2 * row + 1] = n
+            out[row] = np.nan
+            positions[row, 0] = positions[row, 1] = n
             continue
         if n <= _SORT_UP_TO:
             sort_padded(keys, n)
@@ -88,8 +88,8 @@ def median(task: int, n_tasks: int, x: Array, out: Array, positions: Array) -> N
         else:
             low, high = _bisect(keys, n, lower, upper)
         left, right = _locate(keys, n, low, lower), _locate(keys, n, high, upper)
-        out.flat[row] = (x.flat[start + left] + x.flat[start + right]) * x.dtype.type(0.5)
-        positions.flat[2 * row], positions.flat[2 * row + 1] = left, right
+        out[row] = (x.flat[start + left] + x.flat[start + right]) * x.dtype.type(0.5)
+        positions[row, 0], positions[row, 1] = left, right
 
 
 @jd.numba_helper
@@ -118,7 +118,7 @@ def _least_above(keys: Array, n: int, bound: int) -> int:
         vector = load(keys, at)
         vector = where(vector > bounds, vector, splat(keys, last_key(keys)))
         least = where(vector < least, vector, least)
-    return np.int64(least_lane(least))
+    return int(least_lane(least))
 
 
 @jd.numba_helper

@@ -30,7 +30,7 @@ def _down_columns(scan: Callable[..., Array], axis: int, *arrays: Array) -> Arra
 
 
 def _strip_tasks(x: Any, *_: Any) -> int:
-    return task_count(x.size, math.prod(x.shape[:-2]) * -(-x.shape[-1] // STRIP))
+    return task_count(x.size, x.shape[0] * -(-x.shape[-1] // STRIP))
 
 
 def _has_steps(x: Any, *_: Any) -> bool:
@@ -39,7 +39,7 @@ def _has_steps(x: Any, *_: Any) -> bool:
 
 
 @jd.op("array::cumsum(Tensor x, int? axis=-1) -> Tensor", composite=True)
-def cumsum(x: Array, axis: int | None) -> Array:
+def cumsum(x: Array, axis: int | None = -1) -> Array:
     """The running sum along `axis`, as `jnp.cumsum`."""
     x, axis = resolve_axis("cumsum", jnp.atleast_1d(x), axis)
     return _down_columns(cumsum_columns, axis, x.astype(int) if x.dtype == bool else x)
@@ -49,7 +49,7 @@ def cumsum(x: Array, axis: int | None) -> Array:
     "array::cumsum_columns(Num<*b n c> x, bool reverse=False) -> Num<*b n c>",
     traits=[jd.traits.Batched, jd.traits.Linear],
 )
-def cumsum_columns(x: Array, reverse: bool) -> Array:
+def cumsum_columns(x: Array, reverse: bool = False) -> Array:
     """The running sum down each column, or up it."""
     return jax.lax.cumsum(x, x.ndim - 2, reverse)
 

@@ -1,7 +1,6 @@
 """`searchsorted` and `bincount`."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import jdispatch as jd
 
 from .._tuning import GRAIN, task_count
 from ._rows import (
-    NUMBERS,
+    FLOATS,
     by_row,
     comparisons,
     converted,
@@ -31,7 +30,7 @@ _INTEGERS = ("uint8", "int32", "int64")
 @jd.op(
     'array::searchsorted(Tensor sorted, Tensor values, str side="left") -> Tensor', composite=True
 )
-def searchsorted(sorted: Array, values: Array, side: str) -> Array:
+def searchsorted(sorted: Array, values: Array, side: str = "left") -> Array:
     """Where each of `values` would go in the vector `sorted`, as `jnp.searchsorted`."""
     if side not in ("left", "right"):
         raise jd.ArgumentError(f'array::searchsorted: `side` is {side!r}, not "left" or "right"')
@@ -43,7 +42,7 @@ def searchsorted(sorted: Array, values: Array, side: str) -> Array:
     "array::count_before(Tensor<n> sorted, Tensor<*b> values, bool right=False) -> Int<*b>",
     traits=[jd.traits.Batched],
 )
-def count_before(sorted: Array, values: Array, right: bool) -> Array:
+def count_before(sorted: Array, values: Array, right: bool = False) -> Array:
     """How many of `sorted` are less than each value; with `right`, less or equal."""
     return jnp.searchsorted(sorted, values, "right" if right else "left")
 
@@ -87,7 +86,7 @@ def _(rng: np.random.Generator, sorted: Any, values: Any, right: bool) -> tuple[
     "array::bincount(Tensor<*b n> x, int length, Tensor<*b n>? weights=None) -> Tensor<*b length>",
     traits=[jd.traits.Batched],
 )
-def bincount(x: Array, length: int, weights: Array | None) -> Array:
+def bincount(x: Array, length: int, weights: Array | None = None) -> Array:
     """How often each of `range(length)` occurs in each row, or the sum of its `weights`.
 
     As in `jnp.bincount`, a negative element counts as 0 and one past the end is dropped.
@@ -99,7 +98,7 @@ def bincount(x: Array, length: int, weights: Array | None) -> Array:
 
 def _count_tasks(x: Any, length: int, weights: None) -> int:
     # Tasks that share a row add their bins atomically, which must stay a small part of the work.
-    return task_count(x.size, max(math.prod(x.shape[:-1]), x.size // (16 * length)))
+    return task_count(x.size, max(x.shape[0], x.size // (16 * length)))
 
 
 def _is_counted(x: Any, length: int, weights: Any) -> bool:
@@ -107,7 +106,7 @@ def _is_counted(x: Any, length: int, weights: Any) -> bool:
 
 
 def _is_weighed(x: Any, length: int, weights: Any) -> bool:
-    return weights is not None and weights.dtype in NUMBERS and length > 0 and has_rows(x)
+    return weights is not None and weights.dtype in FLOATS and length > 0 and has_rows(x)
 
 
 bincount.register_kernel("cpu", name="counted", when=_is_counted)(

@@ -26,7 +26,7 @@ Pair = tuple[Array, Array]
 
 
 @jd.op("array::median(Tensor x, int? axis=-1) -> Tensor", composite=True)
-def median(x: Array, axis: int | None) -> Array:
+def median(x: Array, axis: int | None = -1) -> Array:
     """The middle element along `axis`, or the mean of the middle two, as `jnp.median`."""
     x, axis = resolve_axis("median", jnp.asarray(x), axis)
     if not x.shape[axis]:

@@ -1,6 +1,5 @@
 """`sort`, `argsort` and `unique`."""
 
-import math
 from typing import Any
 
 import jax
@@ -27,7 +26,7 @@ Array = jax.Array
 
 
 @jd.op("array::sort(Tensor x, int? axis=-1, bool descending=False) -> Tensor", composite=True)
-def sort(x: Array, axis: int | None, descending: bool) -> Array:
+def sort(x: Array, axis: int | None = -1, descending: bool = False) -> Array:
     """The elements in order along `axis`, with NaN as the greatest, as `jnp.sort`."""
     x, axis = resolve_axis("sort", jnp.asarray(x), axis)
     rows = sort_rows(jnp.moveaxis(x, axis, -1))
@@ -63,7 +62,7 @@ def _(cotangent: Array, output: Array, x: Array) -> tuple[Array]:
 
 @jd.op(
     "array::scatter_rows(Inexact<*b k> values, Int<*b k> positions, int n) -> Inexact<*b n>",
-    traits=[jd.traits.Batched, jd.traits.Linear("values")],
+    traits=[jd.traits.Batched, jd.traits.Linear(("values",))],
 )
 def scatter_rows(values: Array, positions: Array, n: int) -> Array:
     """Rows of zeros plus `values` at `positions`, which are dropped unless in `range(n)`.
@@ -79,7 +78,7 @@ def scatter_rows(values: Array, positions: Array, n: int) -> Array:
 
 
 def _scatter_tasks(values: Any, positions: Any, n: int) -> int:
-    rows = math.prod(values.shape[:-1])
+    rows = values.shape[0]
     return task_count(rows * n + 2 * values.size, rows)
 
 
@@ -91,7 +90,7 @@ scatter_rows.register_interface(jd.interfaces.Cost, lambda values, *_: values.si
 
 
 @jd.op("array::argsort(Tensor x, int? axis=-1, bool descending=False) -> Tensor", composite=True)
-def argsort(x: Array, axis: int | None, descending: bool) -> Array:
+def argsort(x: Array, axis: int | None = -1, descending: bool = False) -> Array:
     """The positions that sort `x` along `axis`, ties in their own order, as `jnp.argsort`."""
     x, axis = resolve_axis("argsort", jnp.asarray(x), axis)
     return jnp.moveaxis(argsort_rows(jnp.moveaxis(x, axis, -1), descending), -1, axis)
@@ -101,7 +100,7 @@ def argsort(x: Array, axis: int | None, descending: bool) -> Array:
     "array::argsort_rows(Tensor<*b n> x, bool descending=False) -> Int<*b n>",
     traits=[jd.traits.Batched],
 )
-def argsort_rows(x: Array, descending: bool) -> Array:
+def argsort_rows(x: Array, descending: bool = False) -> Array:
     """`argsort` along the last axis."""
     return jnp.argsort(x, descending=descending)
 
@@ -117,7 +116,7 @@ def _(x: Array, descending: bool) -> Array:
 
 
 @jd.op("array::unique(Tensor x, int size, Scalar? fill_value=None) -> Tensor", composite=True)
-def unique(x: Array, size: int, fill_value: Any) -> Array:
+def unique(x: Array, size: int, fill_value: Any = None) -> Array:
     """The `size` least distinct elements, as `jnp.unique`.
 
     If there are fewer, `fill_value` pads them, or else the least.

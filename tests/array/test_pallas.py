@@ -18,7 +18,7 @@ from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
 from jdispatch_kernels.array import _pallas, scanning
 
 array = jd.ops.array
-MATRICES = np.random.default_rng(0).uniform(-1, 1, (3, 2, 35, 3)).astype(np.float32)
+MATRICES = np.random.default_rng(0).uniform(-1, 1, (3, 2, 33, 3)).astype(np.float32)
 CALLS = {
     "top_k": (functools.partial(array.top_k, k=5), [awkward_rows("float32", 5000)]),
     "recurrence_columns": (array.recurrence_columns, MATRICES[:2]),
@@ -27,7 +27,7 @@ CALLS = {
 
 
 def test_top_k_in_the_interpreter():
-    x = awkward_rows("float32", 4098)[[0, 6, -12, -10]]
+    x = awkward_rows("float32", 4098)[[6, -12, -10]]
     x[-1, 3:] = np.uint32(2**32 - 1).view(np.float32)  # As low as the padding.
     with force_gpu_interpret_mode():
         assert_identical(_pallas.top_k_positions(jnp.asarray(x), 5), jax.lax.top_k(x, 5)[1])

@@ -18,6 +18,12 @@ def value_and_gradient(fn, x):
     return value, pull_back(1 + jnp.arange(value.size, dtype=x.dtype).reshape(value.shape))[0]
 
 
+def middle_of_a_stable_sort(x):
+    """`jnp.median`, which in JAX 0.12 takes any of several tied elements, such as 0.0 or -0.0."""
+    x = jnp.sort(jnp.where(jnp.isnan(x).any(-1, keepdims=True), jnp.nan, x))
+    return (x[:, (x.shape[1] - 1) // 2] + x[:, x.shape[1] // 2]) * 0.5
+
+
 @pytest.mark.parametrize(
     "dtype, n",
     [("float32", n) for n in (1, 2, 5, 128, 129, 1000)] + [("float64", 6), ("float64", 300)],
@@ -27,7 +33,8 @@ def test_median_and_its_gradient_agree_with_jnp(dtype, n):
         x = jnp.asarray(awkward_rows(dtype, n))
         assert kernels_of(array.median, x) == {"bisection" if n >= 5 else "default"}
         run = jax.jit(value_and_gradient, static_argnums=0)
-        expected, gradient = run(functools.partial(jnp.median, axis=-1), x)
+        expected, gradient = run(middle_of_a_stable_sort, x)
+        np.testing.assert_array_equal(expected, jnp.median(x, -1))
         actual, actual_gradient = run(array.median, x)
     assert_identical(actual, expected, nan_bits=False)
     np.testing.assert_array_equal(actual_gradient, gradient)

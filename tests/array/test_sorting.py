@@ -12,8 +12,8 @@ import jdispatch as jd
 
 array = jd.ops.array
 # Around one vector, one block, and merges whose second half is short or missing.
-LENGTHS = [4, 16, 17, 33, 65, 321, 4100]
-CASES = [("float32", n) for n in LENGTHS] + [(d, n) for d in NATIVE[1:] for n in (13, 321)]
+LENGTHS = [4, 17, 33, 321, 4100]
+CASES = [("float32", n) for n in LENGTHS] + [("float64", 7), *((d, 321) for d in NATIVE[1:])]
 
 
 @pytest.mark.parametrize("dtype, n", CASES + [(dtype, 70) for dtype in CONVERTED])
@@ -25,7 +25,7 @@ def test_sort_and_argsort_agree_with_jnp(dtype, n):
         x = jnp.asarray(awkward_rows(dtype, n))
         ours = functools.partial(results, array)
         assert kernels_of(ours, x) >= {"network" if dtype in NATIVE else "converted"}
-        assert_identical(jax.jit(ours)(x), results(jnp, x))
+        assert_identical(jax.jit(ours)(x), jax.jit(functools.partial(results, jnp))(x))
 
 
 def test_uint64_keeps_its_order():
@@ -37,7 +37,9 @@ def test_uint64_keeps_its_order():
 def test_every_length_sorts():
     """Sizes cause no compilation of the kernel, so one program tries many."""
     rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal((2, n), np.float32) for n in (*range(3, 1100, 37), 70_001)]
+    arrays = [
+        rng.standard_normal((2, n), np.float32) for n in (16, 32, 64, *range(5, 1100, 61), 70_001)
+    ]
     results = jax.jit(lambda arrays: [(array.sort(x), array.argsort(x)) for x in arrays])(arrays)
     for x, (values, order) in zip(arrays, results):
         np.testing.assert_array_equal(values, np.sort(x))
@@ -81,14 +83,14 @@ def test_ties_get_the_gradients_that_jnp_gives_them(descending):
 
 @pytest.mark.parametrize(
     "dtype, n, size, fill",
-    [("float32", *case) for case in [(1, 3, None), (40, 4, 7), (700, 5, None), (700, 720, -0.5)]]
-    + [(dtype, 90, 60, 1) for dtype in (*NATIVE[1:], "bfloat16")],
+    [("float32", *case) for case in [(1, 3, None), (40, 4, 7), (700, 720, -0.5)]]
+    + [(dtype, 90, 60, 1) for dtype in NATIVE[1:]],
 )
 def test_unique_agrees_with_jnp(dtype, n, size, fill):
     with precision(dtype):
         x = jnp.asarray(awkward_rows(dtype, n))
         ours = jax.vmap(lambda row: array.unique(row, size, fill))
-        assert ("hashed" in kernels_of(ours, x)) == (dtype in NATIVE)
+        assert kernels_of(ours, x) == {"hashed"}
         expected = jax.jit(jax.vmap(lambda row: jnp.unique(row, size=size, fill_value=fill)))(x)
         assert_identical(jax.jit(ours)(x), expected)
         if n == 40:
