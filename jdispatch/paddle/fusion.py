@@ -51,6 +51,8 @@ class Convolution:
     """Strides, paddings, dilations and groups."""
     spread: tuple[int, int] = (1, 1)
     """The block of pixels that a transposed convolution makes of each pixel."""
+    earlier_spread: tuple[int, int] = (1, 1)
+    """That of the transposed convolution before, whose blocks still lie along the rows of `x`."""
     before: tuple[_Affine, ...] = ()
     activation: tuple[tuple[float, float], bool] | None = None
     after: tuple[_Affine, ...] = ()
@@ -106,18 +108,35 @@ class Convolution:
             return dataclasses.replace(self, before=(*self.before, step))
         return dataclasses.replace(self, after=(*self.after, step))
 
+    def reading(self, source: "Convolution") -> "Convolution":
+        """This, given that `x` is the result of `source`.
+
+        Of two transposed convolutions in a row, only the second need put its pixels in place.
+        """
+        if (1, 1) in (self.spread, source.spread) or source.earlier_spread != (1, 1):
+            return self
+        y = source._blocks()
+        x = y.reshape(*y.shape[:2], y.shape[2] * math.prod(source.spread), source._per_channel[1])
+        return dataclasses.replace(self, x=x, earlier_spread=source.spread)
+
     def run(self) -> jax.Array:
+        y = self._blocks()
+        if self.spread == (1, 1):
+            return y
+        (first_down, first_across), (down, across) = self.earlier_spread, self.spread
+        batch, rows, channels = *y.shape[:2], self._per_channel[1]
+        columns = y.shape[2] // (first_down * first_across)
+        y = y.reshape(batch, rows, columns, first_down, first_across, down, across * channels)
+        return y.transpose(0, 1, 3, 5, 2, 4, 6).reshape(
+            batch, rows * first_down * down, columns * first_across * across, channels
+        )
+
+    def _blocks(self) -> jax.Array:
+        """The result, with each block of a transposed convolution still in one pixel."""
         affine = jnp.concatenate([*self._folded(self.before), *self._folded(self.after)])
         affine = jnp.tile(affine.reshape(4, -1), (1, math.prod(self.spread)))
         activation = self.activation or _IDENTITY
-        y = jd.ops.phi.fused_conv2d(self.x, self.filter, affine, *self.settings, *activation)
-        if self.spread == (1, 1):
-            return y
-        (batch, rows, columns, _), (down, across) = y.shape, self.spread
-        blocks = y.reshape(batch, rows, columns, down, across * self._per_channel[1])
-        return blocks.swapaxes(2, 3).reshape(
-            batch, rows * down, columns * across, self._per_channel[1]
-        )
+        return jd.ops.phi.fused_conv2d(self.x, self.filter, affine, *self.settings, *activation)
 
     def _folded(self, steps: tuple[_Affine, ...]) -> tuple[jax.Array, jax.Array]:
         """The gain and the shift of `steps` in a row: their slope and their value at zero."""

@@ -128,10 +128,13 @@ class _Variables:
         if any(name in images for slot in op.inputs.keys() - slots for name in op.inputs[slot]):
             return False  # One variable would be needed in both layouts.
 
+        source = self._last.get(images[0])
         operands = self._saved_inputs(op, but=images)
         operands |= {n: self._channels_last(n, axis if kind in _BINARY else -1) for n in images}
         turned = OpDescription(op.type, op.inputs, {**op.attributes, **changes}, op.outputs)
         if started := Convolution.start(turned, signature, operands):
+            if isinstance(source, Convolution):
+                started = started.reading(source)
             self._last |= dict.fromkeys(_results(op, signature), started)
         else:
             self._last |= mapping.run(turned, operands)

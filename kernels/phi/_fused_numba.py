@@ -143,8 +143,15 @@ def convolve(
             source = band if staged else x.reshape(-1)
             for pixel in range(0, pixels, PIXELS):
                 position = (row * out_width + pixel) * out_channels + first
+                start, end = 0, offsets.size
+                if depthwise and dilations[0] == 1:
+                    # In images a few rows high, much of the window lies in the padding.
+                    upper, lower = pixel // out_width, (pixel + PIXELS - 1) // out_width
+                    above = paddings[0] - row % out_height * strides[0]
+                    start = max(above - lower * strides[0], 0) * window_width
+                    end = min((height + above - upper * strides[0]) * window_width, end)
                 tile(
                     source, starts, pixel, offsets, weights, depthwise, activation, out, position,
-                    out_channels, pixels - pixel, count,
+                    out_channels, pixels - pixel, count, start, end,
                 )  # fmt: skip
             row += taken

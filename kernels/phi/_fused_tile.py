@@ -18,7 +18,7 @@ HALF = LANES // 2
 PIXELS, PANEL = (8, 3 * LANES) if HAS_AVX512 else (4, 3 * HALF)
 # The vectors that a pixel's sums are made of, for panels of every width, narrowest first.
 _SHAPES = (
-    [(HALF,), (LANES,), (LANES, HALF), (LANES, LANES), (LANES, LANES, LANES)]
+    [(HALF,), (LANES,), (HALF, HALF, HALF), (LANES, LANES), (LANES, LANES, LANES)]
     if HAS_AVX512
     else [(HALF,), (HALF, HALF), (HALF, HALF, HALF)]
 )
@@ -27,13 +27,15 @@ _SHAPES = (
 @intrinsic
 def tile(
     typing: Any, source: Any, starts: Any, first: Any, offsets: Any, weights: Any, depthwise: Any,
-    activation: Any, out: Any, position: Any, step: Any, pixels: Any, width: Any,
+    activation: Any, out: Any, position: Any, step: Any, pixels: Any, width: Any, start: Any,
+    stop: Any,
 ) -> Any:  # fmt: skip
     """Writes `width` channels of `pixels` pixels, `step` apart from `out[position]` on.
 
     Term `k` of pixel `p` is row `k` of `weights` times what `source` holds at
-    `starts[first + p] + offsets[k]`: one number, or one for each channel if `depthwise`. Four more
-    rows of `weights` hold the affine maps. `activation` is (low, high, gated).
+    `starts[first + p] + offsets[k]`: one number, or one for each channel if `depthwise`. The terms
+    `start:stop` are summed. After a row for each offset, four rows of `weights` hold the affine
+    maps. `activation` is (low, high, gated).
     A whole tile is always read, so `starts` must have `PIXELS` valid entries from `first` on.
     """
 
@@ -46,7 +48,7 @@ def tile(
         ]
         _Tile(builder, *arrays).emit()
 
-    numbers = [types.intp] * 4
+    numbers = [types.intp] * 6
     kinds = source, starts, types.intp, offsets, weights, types.boolean, activation, out, *numbers
     return types.none(*kinds), generate
 
@@ -54,7 +56,7 @@ def tile(
 class _Tile:
     def __init__(self, builder: Any, *arguments: Any) -> None:
         source, starts, first, offsets, weights, self.depthwise, activation, out = arguments[:8]
-        position, self.step, self.pixels, self.width = arguments[8:]
+        position, self.step, self.pixels, self.width, self.start, self.stop = arguments[8:]
         self.builder, self.index = builder, first.type
         self.offsets, self.terms, self.weights = offsets.data, offsets.nitems, weights.data
         self.low, self.high, self.gated = cgutils.unpack_tuple(builder, activation)
@@ -95,7 +97,7 @@ class _Tile:
 
         with builder.if_else(self.depthwise) as branches:
             for branch, read in zip(branches, (self._load, self._load_one)):
-                with branch, cgutils.for_range(builder, self.terms) as loop:
+                with branch, cgutils.for_range(builder, self.stop, self.start) as loop:
                     offset = builder.load(builder.gep(self.offsets, [loop.index]))
                     weights = weight_row(loop.index)
                     for pixel, source in enumerate(self.sources):

@@ -11,13 +11,13 @@ import numpy as np
 
 import jdispatch as jd
 
-from .._simd import LANES, load, load_first, store
+from .._simd import LANES, load, load_first, prefetch, store
 from .._tuning import share
 from ._fused_numba import Ints, aligned, pack, row_parts
 from ._fused_tile import PANEL, PIXELS, tile
 
 # So many blocks of one row go through the three stages together, and stay in cache.
-BLOCKS = 40
+BLOCKS = 16
 
 
 @jd.numba_helper(inline=True)
@@ -64,6 +64,8 @@ def _pixel_row(x: np.ndarray, image: int, row: int, column: int, channel: int) -
     height, width, channels = x.shape[-3:]
     at = ((image * height + row) * width + column) * channels + channel
     count = (channels - channel) * (0 <= row < height)
+    for ahead in (2 * BLOCKS + 2, 2 * BLOCKS + 3):  # What the next run of blocks adds.
+        prefetch(x, at + ahead * channels)
     return _mix_pixels(
         load_first(x, at, count * (0 <= column < width), 0),
         load_first(x, at + channels, count * (0 <= column + 1 < width), 0),
@@ -74,17 +76,17 @@ def _pixel_row(x: np.ndarray, image: int, row: int, column: int, channel: int) -
 
 @jd.numba_helper(inline=True)
 def _transform_block(
-    mixed: np.ndarray, at: int, pitch: int, x: np.ndarray, image: int, row: int, column: int
+    mixed: np.ndarray, at: int, step: int, x: np.ndarray, image: int, row: int, column: int
 ) -> None:
-    """Writes 16 vectors of channels, `pitch` apart, for the 4x4 pixels from (row, column) on."""
-    for channel in range(0, pitch, LANES):
+    """Writes 16 vectors of channels, `step` apart, for the 4x4 pixels from (row, column) on."""
+    for channel in range(0, x.shape[-1], LANES):
         a = _pixel_row(x, image, row, column, channel)
         b = _pixel_row(x, image, row + 1, column, channel)
         c = _pixel_row(x, image, row + 2, column, channel)
         d = _pixel_row(x, image, row + 3, column, channel)
         for j in range(4):
             mixes = _mix_pixels(a[j], b[j], c[j], d[j])
-            _store_four(mixed, at + j * pitch + channel, 4 * pitch, mixes)
+            _store_four(mixed, at + j * step + channel, 4 * step, mixes)
 
 
 @jd.numba_helper
@@ -95,7 +97,15 @@ def _output_weights(signs: np.ndarray, packed: np.ndarray, channels: int) -> Non
             flips = (corner // 2 > 0 and term // 3 > 0) != (corner % 2 > 0 and term % 3 > 0)
             for lane in range(PANEL):
                 affine = packed[(9 * (channels - 1) + term) * PANEL + lane]
-                signs[corner, term * PANEL + lane] = 1 - 2 * flips if term < 9 else affine
+                signs[(corner * 13 + term) * PANEL + lane] = 1 - 2 * flips if term < 9 else affine
+
+
+@jd.numba_helper
+def _multiples(count: int, step: int) -> np.ndarray:
+    multiples = np.empty(count, np.intp)
+    for i in range(count):
+        multiples[i] = i * step
+    return multiples
 
 
 def convolve(
@@ -108,16 +118,17 @@ def convolve(
     activation = np.float32(clip[0]), np.float32(clip[1]), gated
     plain = np.float32(-np.inf), np.float32(np.inf), False
     pitch = -(-channels // LANES) * LANES
-    # The extra vector keeps neighbouring blocks out of each other's cache sets.
-    mixed_step, product_step = 16 * pitch + LANES, 16 * PANEL + LANES
-    mixed, products = aligned(BLOCKS * mixed_step), aligned(BLOCKS * product_step)
-    mixed[:] = 0  # The last tile of a row reads blocks beyond its end.
+    # Each holds 16 matrices with a row for each block. The extra vector keeps them out of each
+    # other's cache sets.
+    mixed_step, product_step = BLOCKS * pitch + LANES, BLOCKS * PANEL + LANES
+    mixed, products = aligned(16 * mixed_step), aligned(16 * product_step)
     size = (channels + 4) * PANEL
     packed, factors = aligned((9 * channels + 4) * PANEL), aligned(16 * size)
-    signs = aligned(4 * 13 * PANEL).reshape(4, -1)
-    mixed_starts, product_starts = np.arange(BLOCKS) * mixed_step, np.arange(BLOCKS) * product_step
-    each_channel = np.arange(channels)
-    nine = np.array([0, 1, 2, 4, 5, 6, 8, 9, 10]) * PANEL
+    signs = aligned(4 * 13 * PANEL)
+    mixed_starts, product_starts = _multiples(BLOCKS, pitch), _multiples(BLOCKS, PANEL)
+    each_channel, nine = _multiples(channels, 1), _multiples(9, product_step)
+    for term in range(9):
+        nine[term] += term // 3 * product_step
 
     down, across = (height + 1) // 2, (width + 1) // 2
     rows = out.size // (height * width * out_channels) * down
@@ -134,21 +145,26 @@ def convolve(
                 blocks = min(BLOCKS, across - left // 2)
                 for block in range(blocks):
                     corner = top - paddings[0], left + 2 * block - paddings[2]
-                    _transform_block(mixed, block * mixed_step, pitch, x, image, *corner)
+                    _transform_block(mixed, block * pitch, mixed_step, x, image, *corner)
                 for k in range(16):
-                    source, weights = mixed[k * pitch :], factors[k * size :]
+                    source, weights = mixed[k * mixed_step :], factors[k * size :]
                     for block in range(0, blocks, PIXELS):
                         tile(
                             source, mixed_starts, block, each_channel, weights, False, plain,
-                            products, block * product_step + k * PANEL, product_step, PIXELS, count,
+                            products, k * product_step + block * PANEL, PANEL, PIXELS, count,
+                            0, channels,
                         )  # fmt: skip
                 for k in range(2 * min(2, height - top)):
                     i, j = k // 2, k % 2
-                    source = products[(4 * i + j) * PANEL :]
+                    source, weights = (
+                        products[(4 * i + j) * product_step :],
+                        signs[13 * k * PANEL :],
+                    )
                     for block in range(0, blocks, PIXELS):
                         column = left + 2 * block + j
                         position = ((image * height + top + i) * width + column) * out_channels
                         tile(
-                            source, product_starts, block, nine, signs[k], True, activation, out,
+                            source, product_starts, block, nine, weights, True, activation, out,
                             position + first, 2 * out_channels, (width - column + 1) // 2, count,
+                            0, 9,
                         )  # fmt: skip

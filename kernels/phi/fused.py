@@ -1,6 +1,7 @@
 """A convolution together with the per-channel arithmetic and the activation that follow it."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,16 +83,18 @@ def _flops(x: Any, filter: Any, *others: Any) -> int:
 
 
 def _dense_or_depthwise(x: Any, filter: Any, affine: Any, *attributes: Any) -> bool:
-    groups = attributes[3]
+    strides, paddings, dilations, groups, *_ = attributes
     singles = x.dtype == filter.dtype == affine.dtype == np.float32
-    return bool(
-        singles and x.size > 0 and (groups == 1 or groups == x.shape[-1] == filter.shape[0])
-    )
+    # The kernel copies padded rows, and computes positions in them that must not overflow.
+    modest = x.size > 0 and max(*strides, *paddings, *dilations) <= 256
+    return bool(singles and modest and (groups == 1 or groups == x.shape[-1] == filter.shape[0]))
 
 
 def _tasks(x: Any, filter: Any, *others: Any) -> int:
-    # A power of two divides evenly among the usual numbers of cores.
-    count = task_count(_flops(x, filter, *others) + 64 * x.size, 16, grain=1 << 21)
+    # Each task transposes weights and copies a border of its own, so there are only two a core;
+    # a power of two divides evenly among the usual numbers of cores.
+    most = 2 * (os.cpu_count() or 1)
+    count = task_count(_flops(x, filter, *others) + 64 * x.size, most, grain=1 << 21)
     return 1 << count.bit_length() - 1
 
 
@@ -99,13 +102,13 @@ def _large_3x3(x: Any, filter: Any, affine: Any, *attributes: Any) -> bool:
     strides, _, dilations, groups, *_ = attributes
     plain = (filter.shape[2:], strides, dilations, groups) == ((3, 3), (1, 1), (1, 1), 1)
     # Below these sizes the transforms cost more than they save.
-    large = x.shape[-1] >= 32 and filter.shape[0] >= 16 and x.shape[-2] >= 14 and x.shape[-3] >= 14
+    large = x.shape[-1] >= 32 and x.shape[-2] >= 14 and x.size * filter.shape[0] >= 1 << 21
     return bool(plain and large and _dense_or_depthwise(x, filter, affine, *attributes))
 
 
 def _kernel(module: str) -> Any:
     source = f"{__package__}.{module}:convolve"
-    return jd.numba_kernel(source, tasks=_tasks, zeroed=False, boundscheck=False)
+    return jd.numba_kernel(source, tasks=_tasks, flat_batch=True, zeroed=False, boundscheck=False)
 
 
 fused_conv2d.register_interface(jd.interfaces.Cost, _flops)

@@ -255,6 +255,9 @@ def chains_after_a_convolution(w):
     yield w.op("conv2d", Input=shared, Filter=shared)
     yield w.op("conv2d", Input=shared, Filter=filter, data_format="NHWC")
     y = w.op("conv2d_transpose", Input=shared, Filter=w.parameter(4, 3, 2, 3), strides=[2, 3])
-    yield w.op("relu", X=w.batch_norm(y, 3))
+    y = w.op("relu", X=w.batch_norm(y, 3))
+    for window in ([3, 2], [2, 1]):
+        y = w.op("conv2d_transpose", Input=y, Filter=w.parameter(3, 3, *window), strides=window)
+    yield y
     w.raw("relu", {"X": (y := conv())}, {}, {"Out": y})  # In place.
     yield y

@@ -82,7 +82,7 @@ def test_work_split_into_tasks_and_bands(given, with_numba):
 @pytest.mark.parametrize(
     ("shape", "channels", "paddings"),
     [
-        ((1, 14, 14, 32), 16, (0, 0, 0, 0)),
+        ((1, 14, 14, 128), 88, (0, 0, 0, 0)),
         ((2, 15, 171, 37), 24, (1, 1, 1, 1)),
         ((3, 17, 16, 48), 101, (3, 0, 0, 5)),
     ],
@@ -94,7 +94,7 @@ def test_winograd(shape, channels, paddings, with_numba):
 @pytest.mark.parametrize("kernel", ["tiles", "winograd"])
 @pytest.mark.parametrize("activation", [((0.0, math.inf), False), (ANY, True)])
 def test_nan_reaches_just_the_pixels_that_read_it(activation, kernel, with_numba):
-    given = arguments((1, 14, 14, 32), 17, (3, 3), paddings=(1, 1, 1, 1))
+    given = arguments((1, 14, 14, 128), 88, (3, 3), paddings=(1, 1, 1, 1))
     given[0][0, 2, 3, 1] = np.nan
     check(*given, *activation, kernel=kernel)
 

@@ -59,7 +59,7 @@ def test_values_and_gradients_pass_through_the_folding(network, prefix):
     assert params.keys() == set(names) and size not in params
 
     def loss_of(model):
-        return jax.jit(jax.value_and_grad(lambda *a: jnp.sin(model(*a)).sum(), (0, 1)))
+        return jax.jit(jax.value_and_grad(lambda *a: (model(*a) ** 2).sum(), (0, 1)))
 
     expected = loss_of(lambda *a: network_in_jax(names, *a))(params, *network.inputs)
     assert_close(loss_of(apply)(params, *network.inputs), expected)
