@@ -31,7 +31,7 @@ from .._simd import (
 from .._tuning import share
 from ._attention_jax import MASKED_LOGIT
 from ._rows_numba import exp_nonpositive
-from ._tiles import DEPTH, Matrix, multiply, transpose
+from ._tiles import DEPTH, TILE_ROWS, Matrix, multiply, never_inline, transpose
 
 STRIP = 2 * LANES
 
@@ -98,6 +98,7 @@ def key_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
 @jd.numba_helper
 def _copy(out: Matrix, source: Matrix, rows: int, columns: int) -> bool:
     """Copies a matrix, and tells whether it is all finite."""
+    never_inline()
     flaws = splat(out[0], 0)
     for row in range(rows):
         for j in range(0, columns, LANES):
@@ -124,8 +125,8 @@ def _spread(out: np.ndarray, array: np.ndarray, plane: int, p: Problem, strip: S
     rows, columns = array.shape[-2:]
     source = array.ravel()
     if rows == 1:
-        for key in range(columns):
-            out[key * STRIP : (key + 1) * STRIP] = source[plane * columns + key]
+        for at in range(0, columns * STRIP, LANES):
+            store(out, at, splat(out, source[plane * columns + at // STRIP]))
     else:
         start = (plane * rows + strip.first) * columns
         transpose((out, 0, STRIP), (source, start, columns), strip.size, columns)
@@ -135,12 +136,12 @@ def _spread(out: np.ndarray, array: np.ndarray, plane: int, p: Problem, strip: S
 
 @jd.numba_helper
 def _reach(matrix: np.ndarray, keys: int, strip: Strip) -> int:
-    """How many of `keys` are left without the last ones, whose entries in `matrix` are all 0."""
-    for key in range(keys - 1, 0, -1):
+    """How many of `keys` are left without the last tiles, whose entries in `matrix` are all 0."""
+    for key in range(keys - 1, TILE_ROWS - 1, -1):
         for lane in range(0, strip.size, LANES):
             if any_lane(load_first(matrix, key * STRIP + lane, strip.size - lane, 0) != 0):
-                return key + 1
-    return 1
+                return min(keys, _round_up(key + 1, TILE_ROWS))
+    return min(keys, TILE_ROWS)
 
 
 @jd.numba_helper(inline=True)
@@ -159,6 +160,7 @@ def _softmax(
     strip: Strip,
 ) -> bool:
     """Turns products into weights. Tells whether any further, hidden key would get weight 0."""
+    never_inline()
     is_settled = True
     for lane in range(0, strip.size, LANES):
         peak, horizon = splat(weights, -np.inf), _horizon(weights, p, strip, lane)
@@ -199,8 +201,13 @@ def _weigh(
     strip: Strip,
     may_skip: bool,
 ) -> int:
-    """Fills `weights[key, query]`, and returns how many keys count."""
-    seen = min(p.s, strip.first + strip.size) if may_skip and p.is_causal else p.s
+    """Fills `weights[key, query]`, and returns how many keys count.
+
+    They are all the keys or whole tiles of them, since a product writes the rest of its last tile.
+    """
+    seen = p.s
+    if may_skip and p.is_causal:
+        seen = min(seen, _round_up(strip.first + strip.size, TILE_ROWS))
     if may_skip and len(visible):
         seen = _reach(visible, seen, strip)
     while True:

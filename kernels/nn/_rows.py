@@ -19,8 +19,15 @@ def have_one_dtype(*arrays: Any) -> bool:
     return len({array.dtype for array in arrays if array is not None}) == 1
 
 
-def host_kernel(name: str, tasks: Callable[..., int], dtypes: tuple[str, ...]) -> Any:
+def host_kernel(
+    name: str, tasks: Callable[..., int], dtypes: tuple[str, ...] = ("float32",), **options: Any
+) -> Any:
     """The Numba kernel `"module:function"` of this package, which writes all of its results."""
     return jd.numba_kernel(
-        f"{__package__}.{name}", tasks=tasks, dtypes=dtypes, zeroed=False, boundscheck=False
+        f"{__package__}.{name}",
+        tasks=tasks,
+        dtypes=dtypes,
+        zeroed=False,
+        boundscheck=False,
+        **options,
     )

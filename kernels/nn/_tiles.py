@@ -25,6 +25,16 @@ Matrix = tuple[np.ndarray, int, int]
 """An array, the position of the first element, and the distance between rows."""
 
 
+@intrinsic
+def never_inline(typing: Any) -> Any:
+    """Keeps LLVM from copying the calling function into its callers, which is slow to compile."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> None:
+        builder.function.attributes.add("noinline")
+
+    return types.none(), generate
+
+
 def _addresser(context: Any, builder: Any, kind: Any, matrix: Any) -> Any:
     """A function that emits the address of `count` elements from `matrix[row, column]` on."""
     array, *numbers = cgutils.unpack_tuple(builder, matrix)
@@ -108,6 +118,7 @@ def multiply(
     `shape` gives the rows, the columns and the length of the sums. Rows and columns are rounded up
     to `TILE_ROWS` and `LANES`, for which the arrays must have room.
     """
+    never_inline()
     rows, columns, depth = shape
     for start in range(0, depth, DEPTH):
         for row in range(0, rows, TILE_ROWS):
@@ -124,6 +135,7 @@ def multiply(
 @jd.numba_helper
 def transpose(out: Matrix, source: Matrix, rows: int, columns: int) -> None:
     """Copies `source[:rows, :columns]`, float32 or boolean, transposed into float32 `out`."""
+    never_inline()
     if min(rows, columns) < SQUARE:
         for i in range(rows):
             for j in range(columns):

@@ -161,10 +161,10 @@ attention_backward.register_kernel("cpu", name="blocked", when=_after_grad(_is_l
 )
 
 attention.register_kernel("cpu", name="strips", when=_suits_strips)(
-    host_kernel("_attention_numba:forward", _forward_tasks, ("float32",))
+    host_kernel("_attention_numba:forward", _forward_tasks)
 )
 attention.register_kernel("cpu", name="few_queries", when=_has_few_queries)(
-    host_kernel("_decoding_numba:forward", _decoding_tasks, ("float32",))
+    host_kernel("_decoding_numba:forward", _decoding_tasks)
 )
 attention_backward.register_kernel(
     "cpu",
@@ -172,7 +172,7 @@ attention_backward.register_kernel(
     when=lambda grad, query, *others, **options: (
         have_one_dtype(grad, query) and _suits_strips(query, *others)
     ),
-)(host_kernel("_attention_numba:backward", _backward_tasks, ("float32",)))
+)(host_kernel("_attention_numba:backward", _backward_tasks))
 
 attention.register_kernel("cuda", name="cudnn", when=_suits_cudnn, opt_in=True)(
     _attention_jax.cudnn

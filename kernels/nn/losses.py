@@ -81,7 +81,7 @@ def _tasks(logits: Any, labels: Any) -> int:
 
 # XLA writes out the exponentials, and reads everything three times. These read a row once.
 cross_entropy.register_kernel("cpu", name="rows", when=_is_worth_a_call)(
-    host_kernel("_cross_entropy_numba:forward", _tasks, ("float32",))
+    host_kernel("_cross_entropy_numba:forward", _tasks, flat_batch=True)
 )
 cross_entropy_backward.register_kernel(
     "cpu",
@@ -89,7 +89,7 @@ cross_entropy_backward.register_kernel(
     when=lambda grad, logits, labels: (
         have_one_dtype(grad, logits) and _is_worth_a_call(logits, labels)
     ),
-)(host_kernel("_cross_entropy_numba:backward", lambda grad, *args: _tasks(*args), ("float32",)))
+)(host_kernel("_cross_entropy_numba:backward", lambda grad, *args: _tasks(*args), flat_batch=True))
 
 
 def _suits_pallas(logits: Any, labels: Any) -> bool:

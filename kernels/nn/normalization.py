@@ -1,5 +1,6 @@
 """`nn::rms_norm` and `nn::layer_norm`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -56,7 +57,8 @@ def _pull_back(grad: Array, x: Array, weight: Array, centered: bool, eps: float)
     dtype = jnp.result_type(grad, x, weight)
     x, weight = x.astype(dtype), weight.astype(dtype)
     bias = jnp.zeros_like(weight) if centered else None
-    return jax.vjp(lambda *args: _normalize(*args, eps=eps), x, weight, bias)[1](grad.astype(dtype))
+    _, pull_back = jax.vjp(functools.partial(_normalize, eps=eps), x, weight, bias)
+    return pull_back(grad.astype(dtype))
 
 
 @jd.op(
@@ -100,7 +102,9 @@ for _op, _name, _tasks, _flops in (
     (rms_norm_backward, "rms_norm_backward", _backward_tasks, 11),
     (layer_norm_backward, "layer_norm_backward", _backward_tasks, 16),
 ):
-    _kernel = host_kernel(f"_normalization_numba:{_name}", _tasks, ("float32", "float64"))
+    _kernel = host_kernel(
+        f"_normalization_numba:{_name}", _tasks, ("float32", "float64"), flat_batch=True
+    )
     _op.register_kernel("cpu", name="rows", when=_is_worth_a_call)(_kernel)
     _op.register_interface(jd.interfaces.Cost, lambda x, *_, flops=_flops: flops * x.size)
 

@@ -1,0 +1,201 @@
+"""`nn::attention`. Each mix of ranks and absent arguments compiles anew, so few are used."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+from row_samples import (
+    assert_agree,
+    assert_higher_derivatives_agree,
+    assert_splits,
+    floats,
+    kernels_of,
+)
+from vision_samples import nn, pinned, with_gradients
+
+import jdispatch as jd
+
+stock = jax.nn.dot_product_attention
+
+
+def heads(rng, b, t, s, n, k, h, specials=0):
+    """The result's gradient, queries, keys and values. One of the four holds the `specials`."""
+    shapes = [(b, t, n, h)] * 2 + [(b, s, k, h)] * 2
+    chosen = rng.integers(4)
+    return [floats(rng, *x, specials=specials * (i == chosen)) for i, x in enumerate(shapes)]
+
+
+def masked(fn, **options):
+    """`(mask, grad, query, key, value, bias) -> (result, *gradients)`."""
+    return lambda mask, *args: with_gradients(functools.partial(fn, mask=mask, **options))(*args)
+
+
+def using(kernel, fn):
+    return pinned({nn.attention: kernel, nn.attention_backward: kernel}, fn)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_causal", "kernels"),
+    [
+        ((2, 70, 70, 4, 2, 40), False, ["strips", "strips"]),
+        ((1, 37, 150, 3, 1, 7), True, ["strips", "strips"]),
+        ((1, 130, 19, 2, 2, 80), True, ["strips", "strips"]),
+        ((3, 1, 131, 4, 2, 24), False, ["few_queries", "default"]),
+    ],
+)
+def test_kernels_agree_with_stock_jax(sizes, is_causal, kernels):
+    ours, theirs = (
+        jax.jit(with_gradients(functools.partial(fn, is_causal=is_causal)))
+        for fn in (nn.attention, stock)
+    )
+    for seed in range(30):
+        args = heads(np.random.default_rng(seed), *sizes, specials=seed % 3)
+        assert_agree(ours(*args), theirs(*args))
+    assert kernels_of(ours, *args) == kernels
+
+
+@pytest.mark.parametrize(
+    ("sizes", "bias_shape", "mask_shape", "is_causal"),
+    [
+        ((2, 45, 75, 4, 2, 24), (2, 4, 45, 75), (2, 1, 1, 75), False),
+        ((2, 70, 70, 2, 2, 16), (1, 2, 1, 70), (1, 1, 70, 70), True),
+        ((2, 9, 33, 2, 1, 17), (2, 1, 9, 33), (2, 2, 9, 1), False),
+        ((2, 3, 70, 2, 1, 17), (1, 2, 3, 70), (2, 1, 1, 70), True),
+    ],
+)
+def test_bias_and_mask_agree_with_stock_jax(sizes, bias_shape, mask_shape, is_causal):
+    ours, theirs = (
+        jax.jit(masked(fn, scale=0.3, is_causal=is_causal)) for fn in (nn.attention, stock)
+    )
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        arrays = heads(rng, *sizes, specials=int(seed % 4 == 1))
+        bias = floats(rng, *bias_shape, specials=int(seed % 4 == 2))
+        bias[..., rng.integers(2, 200) :] = rng.choice([-np.inf, -1e9, np.finfo("f").min])
+        # Some queries see every key, some a few at the start, and some none.
+        mask = rng.random(mask_shape) < rng.choice([0.1, 0.9, 1])
+        mask &= np.arange(mask_shape[-1]) < rng.integers(80, size=(mask_shape[0], 1, 1, 1))
+        assert_agree(ours(mask, *arrays, bias), theirs(mask, *arrays, bias))
+    assert kernels_of(ours, mask, *arrays, bias)[0] != "default"
+
+
+def test_a_query_that_sees_no_key_gets_the_mean_of_the_values():
+    _, query, key, value = heads(np.random.default_rng(0), 1, 40, 70, 2, 2, 8)
+    bias, mask = np.zeros((1, 1, 1, 1), np.float32), np.arange(40).reshape(1, 1, 40, 1) != 3
+    out = nn.attention(query, key, value, bias, mask, scale=1.0, is_causal=True)
+    assert_agree(out[:, 3], value.mean(1))
+
+
+def test_the_blocked_kernel_agrees_with_stock_jax():
+    rng = np.random.default_rng(0)
+    mask = rng.random((1, 1, 270, 260)) < 0.5
+    args = mask, *heads(rng, 1, 270, 260, 2, 1, 8), floats(rng, 1, 2, 1, 260)
+    ours = using("blocked", masked(nn.attention, is_causal=True))
+    assert_agree(ours(*args), jax.jit(masked(stock, is_causal=True))(*args))
+
+
+@pytest.mark.parametrize("mask_shape", [(), (4, 5), (2, 4, 5)])
+def test_masks_with_few_axes_and_no_batch(mask_shape):
+    rng = np.random.default_rng(0)
+    arrays = [x[0] for x in heads(rng, 1, 4, 5, 2, 1, 3)[1:]]
+    args = *arrays, floats(rng, *mask_shape), np.asarray(rng.random(mask_shape) < 0.7)
+    assert_agree(nn.attention(*args), jax.jit(stock)(*args))
+
+
+def test_several_batch_axes_broadcast():
+    rng = np.random.default_rng(0)
+    arrays = heads(rng, 6, 2, 50, 2, 2, 8)[1:]
+    mask = rng.random((3, 1, 2, 50)) < 0.5
+    out = nn.attention(*(x.reshape(2, 3, *x.shape[1:]) for x in arrays), mask=mask)
+    expected = jax.jit(stock)(*arrays, mask=np.tile(mask, (2, 1, 1, 1)))
+    assert_agree(out.reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(0, 3, 3, 2, 1, 4), (1, 0, 3, 2, 1, 4), (1, 3, 0, 2, 1, 4), (1, 3, 3, 2, 1, 0)]
+)
+def test_empty_axes_give_zeros(sizes):
+    args = heads(np.random.default_rng(0), *sizes)
+    assert_agree(jax.jit(with_gradients(nn.attention))(*args), [0 * x for x in args])
+
+
+@pytest.mark.parametrize("t", [1, 8])
+def test_long_rows_with_a_large_mean_are_accurate(t):
+    _, query, key, value = heads(np.random.default_rng(0), 1, t, 100_000, 1, 1, 8)
+    arrays = query, key, value + np.float32(100)
+    with jax.enable_x64():
+        exact = np.asarray(
+            pinned({nn.attention: "default"}, nn.attention)(*map(np.float64, arrays))
+        )
+    assert_agree(nn.attention(*arrays), exact, 5e-6)
+
+
+def test_half_precision_keeps_its_dtype_beside_a_float32_bias():
+    rng = np.random.default_rng(0)
+    arrays = [x.astype(jnp.bfloat16) for x in heads(rng, 1, 20, 20, 2, 2, 8)]
+    args = *arrays, floats(rng, 1, 1, 20, 20)
+    results = jax.jit(with_gradients(nn.attention))(*args)
+    assert [x.dtype for x in results] == [x.dtype for x in args]
+    assert_agree(results, jax.jit(with_gradients(stock))(*map(np.float32, args)), 2e-2)
+
+
+@pytest.mark.parametrize("kernel", ["strips", "blocked"])
+def test_temporary_memory_is_linear_and_a_tenth_of_stock(kernel):
+    def temporary(fn, length):
+        args = [jax.ShapeDtypeStruct((1, length, 4, 64), np.float32)] * 4
+        return fn.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    ours = using(kernel, with_gradients(nn.attention))
+    assert temporary(ours, 4096) <= 2.1 * temporary(ours, 2048)
+    assert temporary(ours, 2048) <= temporary(jax.jit(with_gradients(stock)), 2048) / 10
+
+
+def test_forward_mode_and_second_derivatives():
+    x = floats(np.random.default_rng(0), 1, 24, 2, 8)
+    ours, theirs = (
+        lambda x, fn=fn: fn(x, x[:, ::-1, :1], x[:, :, 1:], is_causal=True)
+        for fn in (nn.attention, stock)
+    )
+    assert_higher_derivatives_agree(ours, theirs, x)
+
+
+def test_splits_over_devices():
+    rng = np.random.default_rng(0)
+    batched = rng.random((4, 1, 1, 24)) < 0.8, *heads(rng, 4, 24, 24, 2, 1, 8)
+    assert_splits(masked(nn.attention, scale=0.3), batched, [floats(rng, 1, 2, 24, 24)])
+
+
+def test_opcheck():
+    arrays = heads(np.random.default_rng(0), 2, 24, 24, 2, 1, 8)[1:]
+    jd.opcheck(nn.attention, arrays, {"is_causal": True})
+
+
+def test_bad_arguments():
+    grad, query, key, value = heads(np.random.default_rng(0), 1, 4, 5, 3, 2, 8)
+    with pytest.raises(jd.ShapeError, match="3 heads, which is not a multiple of the 2"):
+        nn.attention(query, key, value)
+    key = value = key[:, :, :1]
+    with pytest.raises(jd.DispatchError, match="`mask`"):
+        nn.attention(query, key, value, mask=np.ones((4, 6), bool))
+    with pytest.raises(jd.DispatchError, match="`mask`"):
+        nn.attention(query, key, value, mask=np.ones((1, 4, 5), np.float32))
+    with pytest.raises(jd.ShapeError, match="`bias_keys` is 2"):
+        nn.attention_backward(grad, query, key, value, np.ones((1, 4, 5), "f"), None, bias_keys=2)
+
+
+def test_cudnn_is_opt_in_and_lowers_for_cuda(monkeypatch):
+    # JAX asks the driver for these while it traces.
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(
+        fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda _: False
+    )
+    args = [x.astype(jnp.bfloat16) for x in heads(np.random.default_rng(0), 2, 64, 64, 4, 2, 64)]
+    bias = jnp.zeros((4, 1, 64), jnp.bfloat16)
+    fn = with_gradients(functools.partial(nn.attention, bias=bias, is_causal=True))
+    for run, calls in ((jax.jit(fn), False), (using("cudnn", fn), True)):
+        text = run.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+        assert ("fmhaScaleBiasSoftmaxBackward" in text) == calls
