@@ -19,6 +19,7 @@ from .dtypes import (
     accumulator,
     as_index,
     cast,
+    category,
     given_or,
     require,
     widen,
@@ -109,14 +110,22 @@ _define_spread("var", lambda variance: variance)
 _define_spread("std", _root)
 
 
+def _keeping_nan(extreme: Reduce, x: Array, axes: Ints, keepdim: bool, **options: Any) -> Array:
+    """`jnp.max` or `jnp.min`. JAX 0.10 hands long ones to a CPU library that skips NaN."""
+    found = extreme(x, axes, keepdims=keepdim, **options)
+    if category(x.dtype) != FLOAT:
+        return found
+    return jnp.where(jnp.any(jnp.isnan(x), axes, keepdims=keepdim), jnp.nan, found)
+
+
 def vector_norm(magnitudes: Array, p: float, axes: Ints, keepdim: bool = False) -> Array:
     """The `p`-norm of non-negative numbers, where zeros get no gradient."""
     if p == 0:
         return jnp.sum(magnitudes != 0, axes, magnitudes.dtype, keepdims=keepdim)
     if p == math.inf:
-        return jnp.max(magnitudes, axes, keepdims=keepdim, initial=0)
+        return _keeping_nan(jnp.max, magnitudes, axes, keepdim, initial=0)
     if p == -math.inf:
-        return jnp.min(magnitudes, axes, keepdims=keepdim)
+        return _keeping_nan(jnp.min, magnitudes, axes, keepdim)
     if p == 1:
         return jnp.sum(magnitudes, axes, keepdims=keepdim)
     powers = magnitudes * magnitudes if p == 2 else _root(magnitudes, 1 / p)
@@ -155,7 +164,7 @@ def _ordered_axes(x: Array, dims: Ints | None) -> tuple[int, ...]:
 def _define_extreme(name: str, extreme: Reduce, position: Reduce) -> None:
     @jd.op(f"aten::a{name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor")
     def values(x: Array, dims: Ints, keepdim: bool) -> Array:
-        return extreme(x, _ordered_axes(x, dims), keepdims=keepdim)
+        return _keeping_nan(extreme, x, _ordered_axes(x, dims), keepdim)
 
     @jd.op(f"aten::arg{name}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor")
     def indices(x: Array, dim: int | None, keepdim: bool) -> Array:

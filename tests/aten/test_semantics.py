@@ -101,6 +101,19 @@ def test_sorting_is_stable_with_nan_largest():
     assert aten.topk(-x, 2).indices.tolist() == [1, 3]
 
 
+@pytest.mark.parametrize("fn", [aten.amax, aten.amin, lambda x: aten.linalg_vector_norm(x, np.inf)])
+def test_the_extreme_of_a_long_row_keeps_nan_and_infinity(fn):
+    x = np.full(100_000, np.inf, np.float32)
+    assert fn(x) == np.inf and np.isinf(fn(-x))
+    x[77] = np.nan
+    assert np.isnan(fn(x))
+
+
+def test_vmap_of_an_operator_with_attributes():
+    stacked = np.stack([X, -X])
+    np.testing.assert_array_equal(jax.vmap(lambda x: aten.permute(x, [1, 0]))(stacked), stacked.mT)
+
+
 def test_an_index_out_of_range_reads_nan_and_writes_nothing():
     index = np.int32([1, 3, -1])
     np.testing.assert_array_equal(aten.index_select(X[0], 0, index), [1, np.nan, np.nan])
