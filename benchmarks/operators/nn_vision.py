@@ -75,6 +75,7 @@ def _max_pool(size: str, shape: tuple[int, ...], data: str = "random") -> Case:
         torch={"max_pool2d": lambda x: _channels_first(torch.max_pool2d, x, 3, 2, 1)},
         gradient=(0,),
         data=data,
+        compile_torch=size in ("medium", "large"),  # Compiled, it skips the indices.
     )
 
 
