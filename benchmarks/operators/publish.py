@@ -59,7 +59,7 @@ def _targets_table(timings: Sequence[Timing], first_calls: Mapping[str, float]) 
         )
         for result in summary(timings, first_calls)
     ]
-    return _table(("Figure", "Measured", "Target", "", ""), rows)
+    return _table(("Figure", "Measured", "Target", "Verdict", "Detail"), rows)
 
 
 def _races_table(timings: Sequence[Timing]) -> str:
@@ -113,8 +113,10 @@ def _draw(timings: Sequence[Timing]) -> None:
                 label=f"{size}, {mode}",
                 zorder=3,
             )
-    axes.set_xscale("log")
-    axes.axvspan(axes.get_xlim()[0], 1, color="#fde0dd")
+    axes.set_xscale("log", base=2)
+    left = min(0.7, axes.get_xlim()[0])
+    axes.axvspan(left, 1, color="#fde0dd")
+    axes.set(xlim=(left, None), ylim=(-0.6, len(operators) - 0.4))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(operators)), operators)
     axes.set_xlabel("Speed over the faster of stock JAX and PyTorch; shaded is a loss")

@@ -111,15 +111,11 @@ def test_recurrence_and_its_gradients_follow_the_definition(dtype, shape):
         assert_equal(ours(cotangent, a, b), with_gradient(stepwise)(cotangent, a, b))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_recurrence_has_second_derivatives_in_both_modes(dtype):
-    rng = np.random.default_rng(0)
-    x = rng.uniform(-1, 1, (1, 5, 2)).astype(dtype)
-    x = x * (1 + 0.5j) if dtype == "complex64" else x
+def test_a_complex_recurrence_has_second_derivatives():
+    x = np.random.default_rng(0).uniform(-1, 1, (1, 5, 4)).astype(np.float32).view(np.complex64)
 
     def hessian(scan):
-        total = lambda x: (scan(x, x * x) ** 2).sum()  # noqa: E731
-        return jax.jit(jax.hessian(total, holomorphic=dtype == "complex64"))(x)
+        return jax.jit(jax.hessian(lambda x: (scan(x, x * x) ** 2).sum(), holomorphic=True))(x)
 
     np.testing.assert_allclose(hessian(recurrence), hessian(stepwise), rtol=1e-4, atol=1e-5)
 

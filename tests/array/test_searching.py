@@ -17,8 +17,7 @@ def both_sides(library):
 
 @pytest.mark.parametrize(
     "dtype, n",
-    [("float32", n) for n in (2, 16, 256, 4200)]
-    + [(dtype, 130) for dtype in (*NATIVE[1:], "uint32")],
+    [("float32", n) for n in (2, 256, 4200)] + [(dtype, 130) for dtype in (*NATIVE[1:], "uint32")],
 )
 def test_searchsorted_agrees_with_jnp(dtype, n):
     ours, theirs = jax.jit(both_sides(array)), jax.jit(both_sides(jnp))

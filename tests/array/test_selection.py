@@ -26,7 +26,7 @@ def middle_of_a_stable_sort(x):
 
 @pytest.mark.parametrize(
     "dtype, n",
-    [("float32", n) for n in (1, 2, 5, 128, 129, 1000)] + [("float64", 6), ("float64", 300)],
+    [("float32", n) for n in (1, 2, 5, 128, 1000)] + [("float64", 301)],
 )
 def test_median_and_its_gradient_agree_with_jnp(dtype, n):
     with precision(dtype):

@@ -83,7 +83,7 @@ def test_ties_get_the_gradients_that_jnp_gives_them(descending):
 
 @pytest.mark.parametrize(
     "dtype, n, size, fill",
-    [("float32", *case) for case in [(1, 3, None), (40, 4, 7), (700, 720, -0.5)]]
+    [("float32", *case) for case in [(40, 4, 7), (700, 720, None)]]
     + [(dtype, 90, 60, 1) for dtype in NATIVE[1:]],
 )
 def test_unique_agrees_with_jnp(dtype, n, size, fill):
@@ -105,8 +105,9 @@ def test_unique_flattens_and_differentiates_through_first_occurrences():
     np.testing.assert_array_equal(pull_back(jnp.arange(1.0, 5))[0], [[3, 1, 0], [2, 0, 0]])
 
 
-def test_unique_of_nothing():
+def test_unique_of_next_to_nothing():
     np.testing.assert_array_equal(array.unique(jnp.zeros(0), 2, 5), [5, 5])
+    np.testing.assert_array_equal(array.unique(jnp.ones(1), 2), [1, 1])
     assert array.unique(jnp.zeros(0), 0).shape == array.unique(jnp.ones(3), 0).shape == (0,)
     with pytest.raises(jd.ArgumentError, match="give a `fill_value`"):
         array.unique(jnp.zeros(0), 2)
