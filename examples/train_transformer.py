@@ -16,6 +16,7 @@ import jdispatch as jd
 
 Array = jax.Array
 Params = dict[str, Any]
+LEARNING_RATE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ def train_step(
 ) -> tuple[Params, Array]:
     """One step of gradient descent. Returns the new parameters and the loss before the step."""
     value, grads = jax.value_and_grad(loss)(params, tokens, ops, config)
-    return jax.tree.map(lambda param, grad: param - 0.3 * grad, params, grads), value
+    return jax.tree.map(lambda param, grad: param - LEARNING_RATE * grad, params, grads), value
 
 
 def sample(rng: np.random.Generator, batch: int, config: Config) -> Array:
@@ -98,7 +99,7 @@ def nn_operators() -> Operators:
 
 
 def main() -> None:
-    rng, config, ops = np.random.default_rng(0), Config(length=128), nn_operators()
+    rng, config, ops = np.random.default_rng(0), Config(vocabulary=32, length=128), nn_operators()
     params = initialize(rng, config)
     for step in range(41):
         params, value = train_step(params, sample(rng, 4, config), ops, config)
