@@ -8,6 +8,7 @@ so one image is enough for several threads.
 import collections
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,7 @@ def _find_rows(
     stride, padding, dilation = setting
     image, row = divmod(row, height)
     count = 0
+    source: Any
     for tap in range(len(found)):
         source, is_hit = row * stride - padding + tap * dilation, True
         if transposed:
