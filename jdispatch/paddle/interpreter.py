@@ -26,6 +26,7 @@ _UNARY = {
     "sigmoid", "swish", "tanh",
 }  # fmt: skip
 _BINARY = {"add", "subtract", "multiply", "divide"}
+_MOST_SIZES = 4096
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
@@ -53,6 +54,17 @@ def _blaming(op: OpDescription) -> Iterator[None]:
         raise ShapeError(f"{where} can't take its inputs: {error}") from error
 
 
+def _run_now(op: OpDescription, operands: Mapping[str, Any]) -> dict[str, Any]:
+    """Computes shape arithmetic, where JAX would only record it."""
+    for result in jax.eval_shape(lambda: mapping.run(op, operands)).values():
+        if result.size > _MOST_SIZES:
+            raise ShapeError(
+                f"shape arithmetic on {result.size} numbers; at most {_MOST_SIZES} fit"
+            )
+    with jax.ensure_compile_time_eval():
+        return mapping.run(op, operands)
+
+
 class _Variables:
     """Each variable is as the program has it, or channels-last, or a convolution yet to be run.
 
@@ -73,9 +85,7 @@ class _Variables:
         op = step.op
         signature = mapping.signature(op)
         if step.concrete:
-            operands = self._saved_inputs(op)
-            with jax.ensure_compile_time_eval():
-                self._saved |= mapping.run(op, operands)
+            self._saved |= _run_now(op, self._saved_inputs(op))
         elif not (self._fuse(step, signature) or self._run_channels_last(op, signature)):
             self._saved |= mapping.run(op, self._saved_inputs(op))
 

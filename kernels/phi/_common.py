@@ -9,6 +9,9 @@ import jdispatch as jd
 
 aten = jd.ops.aten
 
+# Tables with an entry for each row or column are built while tracing, so their size is limited.
+MAX_SIDE = 1 << 20
+
 Ints = Sequence[int]
 Pads = tuple[tuple[int, int], ...]
 
@@ -24,8 +27,10 @@ def one_of(name: str, value: str, *allowed: str) -> str:
 
 
 def positive_pair(name: str, values: Ints) -> tuple[int, int]:
-    if len(values) != 2 or min(values) < 1:
-        raise jd.ArgumentError(f"`{name}` is {list(values)}, but must be two positive integers")
+    if len(values) != 2 or not all(1 <= value <= MAX_SIDE for value in values):
+        raise jd.ArgumentError(
+            f"`{name}` is {list(values)}, but must be two positive integers, up to {MAX_SIDE}"
+        )
     return values[0], values[1]
 
 
@@ -64,9 +69,9 @@ def pads(algorithm: str, paddings: Ints, sizes: Ints, window: Ints, strides: Int
     if algorithm == "SAME":
         totals = [max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(sizes, window, strides)]
         return tuple((total // 2, total - total // 2) for total in totals)
-    if len(paddings) not in (2, 4) or min(paddings) < 0:
+    if len(paddings) not in (2, 4) or not all(0 <= side <= MAX_SIDE for side in paddings):
         raise jd.ArgumentError(
-            f"`paddings` is {list(paddings)}, but must be 2 or 4 integers, none negative"
+            f"`paddings` is {list(paddings)}, but must be 2 or 4 integers, from 0 to {MAX_SIDE}"
         )
     sides = paddings if len(paddings) == 4 else [side for side in paddings for _ in range(2)]
     return (sides[0], sides[1]), (sides[2], sides[3])

@@ -9,6 +9,7 @@ from jax import Array
 import jdispatch as jd
 
 from ._common import (
+    MAX_SIDE,
     Ints,
     Pads,
     aten,
@@ -101,8 +102,10 @@ def interpolate_nearest(
 ) -> Array:
     """Resizes to `size`, or else by `scale`: one factor, or one for rows and one for columns."""
     x = channels_last(x, data_layout)
-    if len(scale) > 2 or not all(0 < factor < np.inf for factor in scale):
-        raise jd.ArgumentError(f"`scale` is {list(scale)}, but must be 1 or 2 positive numbers")
+    if len(scale) > 2 or not all(1 / MAX_SIDE <= factor <= MAX_SIDE for factor in scale):
+        raise jd.ArgumentError(
+            f"`scale` is {list(scale)}, but must be 1 or 2 factors from 1/{MAX_SIDE} to {MAX_SIDE}"
+        )
     # In float32 throughout, as in Paddle: the rounding decides which pixel is read.
     factors = np.array([scale[0], scale[-1]] if scale else [], np.float32)
     scaled = [int(np.float32(n) * factor) for n, factor in zip(x.shape[1:3], factors)]

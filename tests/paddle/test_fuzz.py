@@ -44,7 +44,8 @@ def damage_message(rng, program):
     texts = [text for m, name in everything if isinstance(text := getattr(m, name), bytes)]
     texts += [variable.name for variable in program.blocks[0].vars]
     choices = {bool: [False, True], int: INTEGERS, float: FLOATS, bytes: [*texts, b"", b"\xff"]}
-    message, name = rng.choice(everything)
+    last = program.blocks[0].ops[-2]  # Half of the time, the operator under test.
+    message, name = rng.choice(rng.choice([everything, list(fields(last))]))
     value = getattr(message, name)
     if type(value) in choices:
         setattr(message, name, rng.choice(choices[type(value)]))

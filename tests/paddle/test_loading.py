@@ -138,6 +138,13 @@ def test_a_shape_may_not_depend_on_the_values_of_an_input(w, prefix):
         apply(params, *w.inputs)
 
 
+def test_shape_arithmetic_of_a_huge_size_is_not_computed(w, prefix):
+    sizes = w.op("fill_constant", shape=[2**20, 2**20], value=1.0, dtype=np.dtype(np.int32))
+    apply, params = paddle.load(w.fetch(w.op("reshape2", X=w.feed(1), Shape=sizes)).save(prefix))
+    with pytest.raises(jd.ShapeError, match="at most 4096"):
+        apply(params, *w.inputs)
+
+
 def test_all_that_is_unsupported_is_listed_in_one_error(w, prefix):
     x = w.feed(1, 1, 1, 1)
     for type in ("lstm", "lstm", "mean", "dropout"):
