@@ -4,6 +4,7 @@ import numpy as np
 
 from .._simd import LANES, load
 from .._tuning import share
+from ._memory import use_huge_pages
 from ._rows_numba import exponentiate, should_stream, write
 
 
@@ -31,6 +32,7 @@ def backward(
 ) -> None:
     n = logits.shape[-1]
     first, last = share(task, n_tasks, labels.size)
+    use_huge_pages(dlogits)
     terms, streams = np.empty(n + LANES, np.float32), should_stream(dlogits, 2)
     for row in range(first, last):
         start, label = row * n, np.int64(labels.flat[row])

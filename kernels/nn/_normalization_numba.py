@@ -8,6 +8,7 @@ import jdispatch as jd
 
 from .._simd import fma, lanes, load_first, prefetch, splat, store_first, sum_lanes
 from .._tuning import share
+from ._memory import use_huge_pages
 from ._rows_numba import RUN, should_stream, write
 
 # The weight gradients of so many rows are added up apart, for accuracy.
@@ -66,6 +67,7 @@ def _forward(
     eps: float,
     out: np.ndarray,
 ) -> None:
+    use_huge_pages(out)
     n, streams = weight.size, should_stream(out, 2)
     first, last = share(task, n_tasks, x.size // n)
     for start in range(first * n, last * n, n):
@@ -95,6 +97,7 @@ def _backward(
     dweight: np.ndarray,
     dbias: np.ndarray | None,
 ) -> None:
+    use_huge_pages(dx)
     n, real, streams = weight.size, x.dtype.type, should_stream(dx, 3)
     first, last = share(task, n_tasks, x.size // n)
     sums = np.zeros(2 * n, x.dtype)
