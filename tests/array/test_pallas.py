@@ -10,7 +10,7 @@ from array_samples import assert_identical, awkward_rows
 
 import jdispatch as jd
 
-pytest.importorskip("absl", reason="Mosaic GPU imports it in JAX 0.10")
+pytest.importorskip("jax.experimental.pallas.mosaic_gpu", reason="it needs absl-py in JAX 0.10")
 
 # Public only from JAX 0.12 on.
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
