@@ -137,8 +137,11 @@ class OpMapping:
             for type in types:
                 entry = self._entries.get((kind, type))
                 if entry and not _runs_again(value, origin, *entry):
+                    # An origin passes over jdispatch's own lines, to the import that ran them.
+                    is_ours = entry[1].module.startswith("importlib.")
+                    place = "by jdispatch" if is_ours else f"at {entry[1]}"
                     raise RegistrationError(
-                        f"the {kind} of `{type}` is already registered, at {entry[1]}"
+                        f"the {kind} of `{type}` is already registered, {place}"
                     )
             self._entries.update({(kind, type): (value, origin) for type in types})
         if not self._used.isdisjoint(types):
