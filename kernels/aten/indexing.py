@@ -103,8 +103,7 @@ def _coordinates(x: Array, dim: int, index: Array) -> tuple[Array, tuple[Array, 
             f"and be no larger outside dimension {dim}"
         )
     return x, tuple(
-        index if a == axis else along(jnp.arange(n), a, x.ndim)
-        for a, n in enumerate(index.shape)
+        index if a == axis else along(jnp.arange(n), a, x.ndim) for a, n in enumerate(index.shape)
     )
 
 
