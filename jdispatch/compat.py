@@ -10,10 +10,10 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import debugging as _debugging
 from jax._src import dispatch as _dispatch
-from jax._src import effects as _effects
 from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback
 from jax._src import util as _util
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src import xla_bridge as _xla_bridge
 from jax._src.lib import xla_client as _xla_client
 
@@ -23,6 +23,7 @@ abstract_token = _core.abstract_token
 ordered_io_effect = _callback._OrderedIOEffect
 ordered_debug_effect = _debugging.ordered_debug_effect
 check_vma = _config._check_vma
+is_eager = _core.trace_state_clean
 apply_primitive = _dispatch.apply_primitive
 # The `inline` that leaves no `jit` equation behind. In JAX 0.12, `True` inlines only at lowering.
 inline_when_traced: Any = getattr(getattr(_core, "Inline", None), "JAX_EARLY", True)
@@ -65,7 +66,7 @@ def cache(fn: F) -> F:
 
 def observable(found: Iterable[Any]) -> frozenset[Any]:
     """The effects that a program can notice, as opposed to JAX's own bookkeeping."""
-    return frozenset(e for e in found if not _effects.dceable_effects.contains(e))
+    return frozenset(e for e in found if not _partial_eval.dceable_effects.contains(e))
 
 
 def named_axes(found: Iterable[Any]) -> frozenset[Any]:
@@ -99,3 +100,8 @@ def without_our_frames(error: BaseException) -> BaseException:
     if _config.traceback_filtering.value == "off" or error.__traceback__ is None:
         return error
     return error.with_traceback(_traceback.filter_traceback(error.__traceback__))
+
+
+def lowering_platform(device: Any) -> str:
+    """The platform that programs for `device` are lowered for: "cuda" where it says "gpu"."""
+    return _xla_bridge.canonicalize_platform(device.platform)

@@ -1,5 +1,6 @@
 """Registered classes: `jd.classes`, their constructors, and their methods as operators."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -15,7 +16,29 @@ from jdispatch.registry.classes import registered
 from jdispatch.schema import Schema, describe, schema_from_function
 
 _MARK = "__jdispatch_class__"
-_Undo = Callable[[object], None]
+_INIT = "_init"
+"""The overload name of `__init__`. No public method can have it."""
+
+
+@dataclasses.dataclass
+class _Registration:
+    """One library's registration of one class, and what it takes to undo it."""
+
+    cls: type
+    owner: object
+    saved: dict[str, Any]
+    """The class's own attributes from before, `None` for each that it lacked."""
+    operators: list[Operator[..., Any]] = dataclasses.field(default_factory=list)
+    constructors: list[Operator[..., Any]] = dataclasses.field(default_factory=list)
+
+    def undo(self) -> None:
+        for operator in self.operators:
+            operator._entry.withdraw(self.owner)
+        for key, value in self.saved.items():
+            if value is not None:
+                setattr(self.cls, key, value)
+            elif key in vars(self.cls):
+                delattr(self.cls, key)
 
 
 class RegisteredClass:
@@ -26,15 +49,23 @@ class RegisteredClass:
 
     def __init__(self, name: str) -> None:
         self.__jdispatch_class__ = name
-        self._layers: list[tuple[object, type, list[Operator[..., Any]]]] = []
+        self._registrations: list[_Registration] = []
 
-    def _top(self) -> tuple[object, type, list[Operator[..., Any]]]:
-        if not self._layers:
+    def _newest(self) -> _Registration:
+        if not self._registrations:
             raise not_registered("class", self.__jdispatch_class__, registered)
-        return self._layers[-1]
+        return self._registrations[-1]
+
+    def withdraw(self, owner: object) -> None:
+        for registration in reversed(self._registrations.copy()):
+            if registration.owner is owner:
+                registration.undo()
+        self._registrations = [r for r in self._registrations if r.owner is not owner]
+        if not self._registrations:
+            registered.pop(self.__jdispatch_class__, None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        constructors = self._top()[2]
+        constructors = self._newest().constructors
         if len(constructors) > 1:
             constructors = [choose(self.__jdispatch_class__, constructors, args, kwargs)]
         return constructors[0](*args, **kwargs)
@@ -45,16 +76,16 @@ class RegisteredClass:
         return self.__jdispatch_class__ in marks
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._top()[1], name)
+        return getattr(self._newest().cls, name)
 
     def __dir__(self) -> list[str]:
-        return dir(self._top()[1])
+        return dir(self._newest().cls)
 
     def __repr__(self) -> str:
         return f"<registered class {self.__jdispatch_class__}>"
 
-
-_known: dict[str, RegisteredClass] = {}
+    def __jdispatch_fingerprint__(self) -> str:
+        return self.__jdispatch_class__
 
 
 class Classes:
@@ -68,9 +99,8 @@ class Classes:
             raise AttributeError(name)
         providers.load(self.__namespace or name)
         if name not in dir(self):
-            raise not_registered(
-                "class" if self.__namespace else "namespace of classes", name, dir(self)
-            )
+            noun = "class" if self.__namespace else "namespace with classes"
+            raise not_registered(noun, name, dir(self))
         return registered[f"{self.__namespace}.{name}"] if self.__namespace else Classes(name)
 
     def __dir__(self) -> list[str]:
@@ -84,13 +114,11 @@ class Classes:
 
 
 classes = Classes()
+_by_name = functools.cache(RegisteredClass)
 
 
-def register_class(namespace: str, cls: type, owner: object) -> dict[Any, _Undo]:
-    """Defines the composite "ns::Name.member" for each constructor and public method of `cls`.
-
-    Returns what undoes it.
-    """
+def register_class(namespace: str, cls: type, owner: object) -> RegisteredClass:
+    """Defines the composite "ns::Name.member" for each constructor and public method of `cls`."""
     if not isinstance(cls, type):
         raise RegistrationError(f"`class_` takes a class, not {describe(cls)}")
     name = f"{namespace}.{cls.__name__}"
@@ -99,52 +127,36 @@ def register_class(namespace: str, cls: type, owner: object) -> dict[Any, _Undo]
         if vars(cls).get(_MARK, name) != name:
             raise RegistrationError(f"{cls.__name__} is already registered as {vars(cls)[_MARK]}")
         members = _members(cls)
-        saved = {key: vars(cls).get(key) for key in (_MARK, "__setattr__", "__delattr__", *members)}
+        changed = (_MARK, "__setattr__", "__delattr__", *members.keys() - {_INIT})
+        registration = _Registration(cls, owner, {key: vars(cls).get(key) for key in changed})
         try:
             setattr(cls, _MARK, name)
         except TypeError:
             text = f"{cls.__name__} is an extension type that can't be changed; register a subclass"
             raise RegistrationError(text) from None
-        handle = _known.setdefault(name, RegisteredClass(name))
-
-        def unregister(_: object) -> None:
-            handle._layers = [layer for layer in handle._layers if layer[0] is not owner]
-            if not handle._layers:
-                registered.pop(name, None)
-            for key, value in saved.items():
-                if value is not None:
-                    setattr(cls, key, value)
-                elif key in vars(cls):
-                    delattr(cls, key)
-
-        undo: dict[Any, _Undo] = {}
         try:
-            prefix = f"{namespace}::{cls.__name__}"
-            plans = {key: _plan(cls, f"{prefix}.{key}", m) for key, m in members.items()}
-            constructors = []
-            for key, (schema, body) in plans.items():
-                operator = definitions.register(schema, body, owner, composite=True)
-                undo[operator] = operator._entry.withdraw
-                returned = [str(result.type) for result in schema.returns]
-                if key == "__init__" or (
-                    isinstance(members[key], classmethod) and returned == [name]
-                ):
-                    constructors.append(operator)
-                if key != "__init__" and _function(members[key]).__annotations__:
-                    setattr(cls, key, _checked(members[key], operator))
+            _define_members(registration, f"{namespace}::{cls.__name__}", members)
         except BaseException:
-            for action in undo.values():
-                action(owner)
-            saved_layers = handle._layers
-            unregister(owner)
-            if saved_layers:
-                handle._layers, registered[name] = saved_layers, handle
+            registration.undo()
             raise
         watch_writes(cls)
-        handle._layers = [layer for layer in handle._layers if layer[0] is not owner]
-        handle._layers.append((owner, cls, constructors))
-        registered[name] = handle
-        return {**undo, handle: unregister}
+        handle = registered[name] = _by_name(name)
+        handle._registrations.append(registration)
+        return handle
+
+
+def _define_members(registration: _Registration, prefix: str, members: dict[str, Any]) -> None:
+    cls = registration.cls
+    plans = {key: _plan(cls, f"{prefix}.{key}", member) for key, member in members.items()}
+    for key, (schema, body) in plans.items():
+        member = members[key]
+        operator = definitions.register(schema, body, registration.owner, composite=True)
+        registration.operators.append(operator)
+        makes_one = [str(result.type) for result in schema.returns] == [getattr(cls, _MARK)]
+        if key == _INIT or (isinstance(member, classmethod) and makes_one):
+            registration.constructors.append(operator)
+        if key != _INIT and _function(member).__annotations__:
+            setattr(cls, key, _checked(member, operator))
 
 
 def _function(member: Any) -> Any:
@@ -154,43 +166,43 @@ def _function(member: Any) -> Any:
 
 
 def _members(cls: type) -> dict[str, Any]:
-    """`__init__` and the public methods that a schema can describe."""
-    members = {"__init__": inspect.getattr_static(cls, "__init__")}
-    for key, member in inspect.getmembers_static(cls):
-        if not key.startswith("_") and inspect.isfunction(function := _function(member)):
-            if not function.__code__.co_flags & inspect.CO_VARKEYWORDS:
-                members[key] = member
-    return members
+    """`__init__`, and the public methods that a schema can describe."""
+    methods = {
+        key: member
+        for key, member in inspect.getmembers_static(cls)
+        if not key.startswith("_") and key != "default" and inspect.isfunction(_function(member))
+        if not _function(member).__code__.co_flags & inspect.CO_VARKEYWORDS
+    }
+    return {_INIT: inspect.getattr_static(cls, "__init__"), **methods}
 
 
 def _plan(cls: type, name: str, member: Any) -> tuple[Schema, Callable[..., Any]]:
     """The schema and the body of a member's operator. What has no annotation is `Any`."""
-    function, is_init = _function(member), name.endswith(".__init__")
-    body: Any = function
-    if is_init:
-        body = cls
-    elif isinstance(member, classmethod):
-        body = functools.partial(function, cls)
+    function, is_init = _function(member), name.endswith(f".{_INIT}")
     if is_init and not inspect.isfunction(function):
-        return definitions.schema_of(f"{name}(...) -> {getattr(cls, _MARK)}", None), body
+        # A named tuple, for one, takes its arguments in `__new__`.
+        function = cls.__new__
+        if not inspect.isfunction(function):
+            return definitions.schema_of(f"{name}(...) -> {getattr(cls, _MARK)}", None), cls
     signature = inspect.signature(function)
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    body = function
     if is_init or isinstance(member, classmethod):
-        parameters = parameters[1:]
+        parameters, body = parameters[1:], cls if is_init else functools.partial(function, cls)
     elif not isinstance(member, staticmethod):
         parameters[0] = parameters[0].replace(annotation=cls)
-    signature = signature.replace(
-        parameters=parameters, return_annotation=cls if is_init else signature.return_annotation
-    )
+    returned = cls if is_init else signature.return_annotation
+    signature = signature.replace(parameters=parameters, return_annotation=returned)
     return schema_from_function(name, function, signature=signature, owner=cls), body
 
 
 def _checked(member: Any, operator: Operator[..., Any]) -> Any:
     """A member that calls through its operator, and so checks its arguments."""
+    skipped = int(isinstance(member, classmethod))
 
     @functools.wraps(_function(member))
     def through_operator(*args: Any, **kwargs: Any) -> Any:
-        return operator(*args[isinstance(member, classmethod) :], **kwargs)
+        return operator(*args[skipped:], **kwargs)
 
     through_operator.unchecked = _function(member)  # type: ignore[attr-defined]
     wrapper = type(member) if isinstance(member, staticmethod | classmethod) else None

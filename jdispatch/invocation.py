@@ -13,14 +13,15 @@ import numpy as np
 from jdispatch import compat
 from jdispatch.errors import ArgumentError
 from jdispatch.primitive.abstract import infer, verified_shapes
-from jdispatch.primitive.call import OperatorPrimitive
+from jdispatch.primitive.call import OperatorPrimitive, run_user_code
+from jdispatch.primitive.handles import unwatched, watched
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import pack, unpack
 from jdispatch.registry import contexts
 from jdispatch.registry.classes import resolve_class
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.interfaces import Autocast
-from jdispatch.schema import Binder, Role, Schema, admit, describe, message, split_arguments
+from jdispatch.schema import Binder, Role, Schema, admit, describe, message
 
 _MAX_PROGRAMS = 512
 _PLAIN = (int, float, complex, str, np.dtype, np.generic, type)
@@ -50,12 +51,12 @@ class Invoker:
         self.schema = schema = self._definition.schema
         self.binder = Binder(schema, resolve_class)
         self._roles = [argument.role for argument in schema.arguments]
+        self._has_objects = schema.is_vararg or Role.OBJECT in self._roles
         self._is_plain = not (
             self._definition.composite
             or schema.written
-            or schema.is_vararg
+            or self._has_objects
             or schema.is_varret
-            or Role.OBJECT in self._roles
             or any(result.role is not Role.OPERAND for result in schema.returns)
         )
         leading = [*self._roles[: schema.positional_count], Role.ATTRIBUTE]
@@ -139,7 +140,7 @@ class Invoker:
         return jax.jit(fn, inline=compat.inline_when_traced, **options)
 
     def _writing(self, values: list[Any]) -> Sequence[Any]:
-        results = self._functional(values)
+        results = self._functional(values.copy())
         for argument, result in self.schema.written.items():
             for ref, new in zip(*map(jax.tree.leaves, (values[argument], results[result]))):
                 ref[...] = new
@@ -149,9 +150,9 @@ class Invoker:
         """An entry for each functional return."""
         schema, definition = self.schema, self._definition
         policy = self._entry.read().interfaces.get(Autocast)
-        values = [
-            _read(v) if role is Role.OPERAND else v for role, v in zip(self._roles, values)
-        ] + (values[len(self._roles) :])
+        for index, role in enumerate(self._roles):
+            if role is Role.OPERAND:
+                values[index] = _read(values[index])
         if policy and contexts.autocast_dtype.value is not None:
             values = _autocast(schema, policy, values)
         if not definition.composite:
@@ -159,8 +160,13 @@ class Invoker:
             arrays = call.bind(*operands)
             return infer(call, tuple(map(jax.typeof, operands))).results.fill(arrays)
         shapes = verified_shapes(definition, values)
-        args, kwargs = split_arguments(schema, values)
-        results = unpack(schema, definition.body(*args, **kwargs), "its body")
+        is_watched = self._has_objects and not compat.is_eager()
+        returned = run_user_code(
+            schema, definition.body, watched(schema, values) if is_watched else values
+        )
+        results = unpack(schema, returned, "its body")
+        if is_watched:
+            results = jax.tree.map(unwatched, results)
         shapes.check_results(results, "its body", resolve_class)
         return results
 

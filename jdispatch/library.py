@@ -7,7 +7,7 @@ from typing import Any, Self
 from jdispatch import definitions
 from jdispatch.custom_classes import register_class
 from jdispatch.errors import RegistrationError
-from jdispatch.namespaces import named
+from jdispatch.namespaces import forget_undefined, named
 from jdispatch.operators import Operator
 from jdispatch.registry import contexts, providers
 from jdispatch.registry.kernel import as_platform
@@ -63,7 +63,7 @@ class Library:
         composite: bool = False,
         preferred: bool = False,
     ) -> Operator[..., Any]:
-        """Defines an operator by a schema, a schema and its catch-all, or a name and annotations."""
+        """Defines an operator by a schema, a schema and a function, or a name and annotations."""
         self._require_open("define operators")
         schema = definitions.schema_of(schema_or_name, fn, self.ns)
         self._require_own(schema.name)
@@ -105,7 +105,8 @@ class Library:
     def class_(self, cls: type) -> type:
         """Registers `cls` as `jd.classes.ns.Name` and as the schema type `ns.Name`. Returns it."""
         self._require_open("register classes")
-        self._owned.update(register_class(self.ns, cls, self._owned))
+        registered = register_class(self.ns, cls, self._owned)
+        self._owned[registered] = registered.withdraw
         return cls
 
     def close(self) -> None:
@@ -116,6 +117,7 @@ class Library:
             self._closed = True
             while self._owned:
                 self._owned.popitem()[1](self._owned)
+            forget_undefined(self.ns)
             if self.ns in _defining and _defining[self.ns]._owned is self._owned:
                 del _defining[self.ns]
 

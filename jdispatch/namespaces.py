@@ -1,5 +1,6 @@
 """Look-up: `jd.ops`, calls by name, and queries of the registry."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,11 +48,13 @@ class Namespace(Shown):
         if name.startswith(("_ipython_", "_repr_", "_Namespace__")):
             raise AttributeError(name)
         namespace = self.__name
-        providers.load(namespace)
+        is_complete = providers.load(namespace)
         group = OVERLOADS.get(namespace, {}).get(name)
         if group is None or not group._defined:
             known = (f"{namespace}::{other}" for other in _groups(namespace))
             raise not_registered("operator", f"{namespace}::{name}", known)
+        if is_complete:
+            vars(self)[name] = group
         return group
 
     def __dir__(self) -> list[str]:
@@ -76,7 +79,19 @@ class Namespace(Shown):
         return self.__name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Namespace, (self.__name,)
+        return _namespace, (self.__name,)
+
+
+@functools.cache
+def _namespace(name: str) -> Namespace:
+    return Namespace(name)
+
+
+def forget_undefined(namespace: str) -> None:
+    """Drops the look-ups that are cached as attributes, after operators were removed."""
+    vars(ops).pop(namespace, None)
+    for name in OVERLOADS.get(namespace, ()):
+        vars(_namespace(namespace)).pop(name, None)
 
 
 class Namespaces(Shown):
@@ -89,7 +104,7 @@ class Namespaces(Shown):
             providers.rescan()
         if not _groups(name) and name not in providers.installed():
             raise not_registered("namespace", name, _namespaces())
-        return vars(self).setdefault(name, Namespace(name))
+        return vars(self).setdefault(name, _namespace(name))
 
     def __getitem__(self, name: str) -> Any:
         """The overloads of "ns::name", or the operator "ns::name.overload"."""
@@ -97,7 +112,7 @@ class Namespaces(Shown):
         namespace, separator, short = qualified.partition("::")
         if not separator:
             raise NotRegisteredError(f'`{name}` has no namespace; write "namespace::{name}"')
-        group = Namespace.__getattr__(getattr(self, namespace), short)
+        group = getattr(getattr(self, namespace), short)
         if not overload:
             return group
         key = "" if overload == "default" else overload

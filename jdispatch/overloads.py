@@ -11,7 +11,7 @@ import numpy as np
 from jdispatch.display import Sheet, Shown
 from jdispatch.errors import ArgumentError, NotRegisteredError
 from jdispatch.operators import Operator
-from jdispatch.schema import describe
+from jdispatch.schema import Schema, describe
 
 _MAX_CHOICES = 4096
 _SCALARS = frozenset({int, float, bool, str, type(None)})
@@ -36,6 +36,7 @@ class Overloads(Shown):
         self._choices: dict[tuple[Any, ...], Operator[..., Any]] = {}
         self._only: Operator[..., Any] | None = None
         self._defined: dict[str, Operator[..., Any]] = {}
+        self._menu: list[tuple[Schema, bool]] = []
         self.__name__ = name.partition("::")[2]
 
     def _add(self, overload: str, operator: Operator[..., Any]) -> None:
@@ -44,11 +45,16 @@ class Overloads(Shown):
 
     def _refresh(self) -> None:
         defined = {name: op for name, op in self._members.items() if op._entry.table}
-        if defined.keys() != self._defined.keys():
+        definitions = (operator._entry.current().definition for operator in defined.values())
+        menu = [(definition.schema, definition.preferred) for definition in definitions]
+        if menu != self._menu:
             # A program that called one overload may now have to call another.
             for operator in self._defined.values():
                 operator._entry.invalidate()
-        self._defined, self._choices = defined, {}
+        for name in self._defined:
+            vars(self).pop(name or "default", None)
+        vars(self).update({name or "default": operator for name, operator in defined.items()})
+        self._defined, self._menu, self._choices = defined, menu, {}
         self._only = next(iter(defined.values())) if len(defined) == 1 else None
         self.__doc__ = "\n\n".join(operator.__doc__ or "" for operator in defined.values())
 
@@ -81,10 +87,6 @@ class Overloads(Shown):
         raise NotRegisteredError(f"{self._name} has no unnamed overload; pick one of: {names}")
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._defined:
-            return self._defined[name]
-        if name == "default" and "" in self._defined:
-            return self._defined[""]
         if name == "name":
             return self._only.name if self._only else self._name
         if not name.startswith("_") and hasattr(Operator, name):

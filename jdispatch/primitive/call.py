@@ -9,12 +9,13 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
+from jdispatch.errors import DispatchError
 from jdispatch.primitive import avals
 from jdispatch.primitive.handles import watched
 from jdispatch.primitive.template import Template
 from jdispatch.registry import contexts
 from jdispatch.registry.entry import Entry
-from jdispatch.schema import Role, Schema, split_arguments
+from jdispatch.schema import Role, Schema, message, split_arguments
 
 CALL = "@call"
 """The parameter that holds the `Call`. Each attribute is a parameter too, under its own name."""
@@ -116,9 +117,24 @@ class Call:
     ) -> Any:
         """Calls a traceable kernel or a rule on the schema's arguments, after `leading`."""
         values = watched(self.schema, self.arguments.fill(operands))
-        args, kwargs = split_arguments(self.schema, values)
         with self.settings.reopened():
-            return fn(*leading, *args, **kwargs, **keywords)
+            return run_user_code(self.schema, fn, values, *leading, **keywords)
+
+
+def run_user_code(
+    schema: Schema, fn: Callable[..., Any], values: Sequence[Any], /, *leading: Any, **keywords: Any
+) -> Any:
+    """Calls `fn` on bound arguments. An error that does not name an operator is given this one."""
+    args, kwargs = split_arguments(schema, values)
+    try:
+        return fn(*leading, *args, **kwargs, **keywords)
+    except Exception as error:
+        if not isinstance(error, DispatchError):
+            if (note := f"in {schema}") not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+        elif "::" not in str(error).partition(" ")[0]:
+            error.args = (message(schema, str(error)),)
+        raise
 
 
 class OperatorPrimitive(Primitive):

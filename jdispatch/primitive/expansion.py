@@ -22,6 +22,7 @@ from jdispatch.primitive.tracing import (
     OPAQUE,
     Traced,
     equations,
+    refuse_captured_tracers,
     trace,
     trace_kernel,
     uses,
@@ -140,9 +141,10 @@ def _chosen(call: Call, target: Target, types: tuple[ShapedArray, ...]) -> Trace
     choice = choose(table, described, call.pin, is_portable if target.export else None)
     if target.observe:
         target.observe(call, described, choice)
-    kernel = choice.kernel
+    kernel = choice.require()
     source = f"kernel `{kernel.name}`"
     if isinstance(kernel.fn, ForeignKernel):
+        refuse_captured_tracers(call, source, kernel.fn.function)
         emit = functools.partial(
             kernel.fn.emit, dataclasses.replace(described, kernel_name=kernel.name)
         )

@@ -43,7 +43,7 @@ def watched(schema: Schema, values: list[Any]) -> list[Any]:
     roles = [argument.role for argument in schema.arguments]
     roles += [Role.OBJECT] * (len(values) - len(roles))
     return [
-        jax.tree.map(_watch, value) if role is Role.OBJECT else value
+        jax.tree.map(_watch, value) if role is Role.OBJECT and _has_handle(value) else value
         for role, value in zip(roles, values)
     ]
 
@@ -62,6 +62,10 @@ def _reporting(plain: Any) -> Any:
 
     write.reports_writes = True  # type: ignore[attr-defined]
     return write
+
+
+def _has_handle(value: Any) -> bool:
+    return any(map(is_handle, jax.tree.leaves(value)))
 
 
 def _watch(value: Any) -> Any:
@@ -103,8 +107,8 @@ class _Watched:
         if not _is_immutable(value) or (isinstance(value, np.ndarray) and value.base is not None):
             raise ArgumentError(
                 f"traced code reads `{name}` of a {type(instance).__name__}, a "
-                f"{type(value).__name__} that could change unseen by a compiled program. Read it in "
-                "a `jd.numpy_kernel`, store it as a tuple or a JAX array, or make the class a pytree"
+                f"{type(value).__name__} that could change unseen by a compiled program. Read it "
+                "in a `jd.numpy_kernel`, keep a tuple or a JAX array, or make the class a pytree"
             )
         return value
 

@@ -1,6 +1,7 @@
 """Runs a traceable kernel on abstract values, and looks into the jaxpr that comes out."""
 
 import dataclasses
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from jdispatch.primitive import avals
 from jdispatch.primitive.call import Call
 from jdispatch.primitive.custom_call import custom_call_p
 from jdispatch.primitive.template import Template
+from jdispatch.registry import contexts
 from jdispatch.registry.kernel import Kernel
 from jdispatch.schema import Role, Schema, describe, message
 
@@ -79,8 +81,14 @@ def split_results(schema: Schema, results: Sequence[Any], source: str) -> tuple[
 def run_kernel(call: Call, kernel: Kernel, *operands: Any) -> tuple[Template, list[Any]]:
     """Calls a traceable kernel in the current trace."""
     source = f"kernel `{kernel.name}`"
-    assert callable(kernel.fn)
-    results = unpack(call.schema, call.apply(kernel.fn, operands), source)
+
+    def unpinned(*args: Any, **kwargs: Any) -> Any:
+        # A kernel may call its own operator on other arguments, which its pin would refuse.
+        assert callable(kernel.fn)
+        with contexts.pins(tuple(pin for pin in contexts.pins.value if pin[0] != call.entry.name)):
+            return kernel.fn(*args, **kwargs)
+
+    results = unpack(call.schema, call.apply(unpinned, operands), source)
     template, arrays = split_results(call.schema, results, source)
     with call.settings.reopened():
         return template, [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays]
@@ -105,15 +113,26 @@ def trace_kernel(call: Call, kernel: Kernel, operands: tuple[ShapedArray, ...]) 
 
 def trace(call: Call, source: str, fn: Callable[..., Any], *types: Any) -> ClosedJaxpr:
     """The jaxpr of `fn`, which runs the user's code that `source` names."""
-    text = f"{source} closes over a traced value or a Ref; pass it as an argument of the operator"
     try:
         with call.settings.reopened():
             jaxpr = jax.make_jaxpr(lambda *args: fn(*args))(*types)
     except jax.errors.UnexpectedTracerError as error:
-        raise ArgumentError(message(call.schema, text)) from error
+        raise _captured(call, source) from error
     if any(isinstance(constant, Tracer | jax.Ref) for constant in jaxpr.consts):
-        raise ArgumentError(message(call.schema, text))
+        raise _captured(call, source)
     return jaxpr
+
+
+def refuse_captured_tracers(call: Call, source: str, fn: Any) -> None:
+    """The check that `trace` makes, for a function that is never traced."""
+    captured = gc.get_referents(*(getattr(fn, "__closure__", None) or ()))
+    if any(isinstance(value, Tracer) for value in captured):
+        raise _captured(call, source)
+
+
+def _captured(call: Call, source: str) -> ArgumentError:
+    text = f"{source} closes over a traced value or a Ref; pass it as an argument of the operator"
+    return ArgumentError(message(call.schema, text))
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
