@@ -18,6 +18,8 @@ from jdispatch.schema import Schema, describe, schema_from_function
 _MARK = "__jdispatch_class__"
 _INIT = "_init"
 """The overload name of `__init__`. No public method can have it."""
+_NOT_MEMBERS = ("_", "tree_flatten", "tree_unflatten")
+"""Private names, and the pytree protocol, which every call of an operator itself relies on."""
 
 
 @dataclasses.dataclass
@@ -170,7 +172,8 @@ def _members(cls: type) -> dict[str, Any]:
     methods = {
         key: member
         for key, member in inspect.getmembers_static(cls)
-        if not key.startswith("_") and key != "default" and inspect.isfunction(_function(member))
+        if not key.startswith(_NOT_MEMBERS) and key != "default"
+        if inspect.isfunction(_function(member))
         if not _function(member).__code__.co_flags & inspect.CO_VARKEYWORDS
     }
     return {_INIT: inspect.getattr_static(cls, "__init__"), **methods}

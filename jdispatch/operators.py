@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
+import jax
+
 from jdispatch import compat
 from jdispatch.display import Sheet, Shown
 from jdispatch.errors import (
@@ -16,6 +18,7 @@ from jdispatch.errors import (
     NotRegisteredError,
     RegistrationError,
 )
+from jdispatch.foreign import is_kernel_failure
 from jdispatch.invocation import Invoker
 from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.primitive.factory import make_primitive
@@ -104,6 +107,10 @@ class Operator(Shown, Generic[P, R]):
             except DispatchError as error:
                 __tracebackhide__ = True
                 compat.without_our_frames(error)
+                raise
+            except ValueError as error:
+                if is_kernel_failure(error):
+                    raise jax.errors.JaxRuntimeError(str(error)) from None
                 raise
 
     def functional(self, /, *args: Any, **kwargs: Any) -> Any:
