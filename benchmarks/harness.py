@@ -1,6 +1,8 @@
 """Times rivals in turns within one run, and prints each ratio beside its target."""
 
+import compileall
 import dataclasses
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -43,6 +45,13 @@ def check_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
         theirs = np.asarray(theirs)
         scale = np.abs(theirs).max(initial=0) if theirs.dtype.kind in "fc" else 0
         np.testing.assert_allclose(np.asarray(ours), theirs, rtol=0, atol=tolerance * scale)
+
+
+def compile_bytecode() -> None:
+    """Does for an editable install what installing a wheel does, as it did for JAX."""
+    for package in ("jdispatch", "jdispatch_kernels"):
+        folder = importlib.util.find_spec(package).submodule_search_locations[0]
+        compileall.compile_dir(folder, quiet=2)
 
 
 def race(

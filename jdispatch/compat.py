@@ -1,7 +1,7 @@
 """All that jdispatch takes from `jax._src`, and whatever differs between JAX versions."""
 
-import os
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -13,9 +13,10 @@ from jax._src import dispatch as _dispatch
 from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback
 from jax._src import util as _util
-from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src import xla_bridge as _xla_bridge
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
+from jax.sharding import AbstractMesh
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,7 +62,14 @@ def ffi_targets(platform: str) -> dict[str, Any]:
 
 def cache(fn: F) -> F:
     """Memoizes `fn` by its arguments and JAX's trace context, until `jax.clear_caches`."""
-    return _util.cache(max_size=2048)(fn)
+    return _util.cache(2048, _trace_context)(fn)
+
+
+def _trace_context() -> tuple[Any, ...]:
+    # JAX 0.10 spells "no mesh" as None while it traces and as an empty mesh while it lowers.
+    return tuple(
+        None if type(x) is AbstractMesh and x.empty else x for x in _config.trace_context()
+    )
 
 
 def observable(found: Iterable[Any]) -> frozenset[Any]:

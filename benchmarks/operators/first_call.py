@@ -1,7 +1,5 @@
 """What an operator's first call costs in a new process, once the caches on disk are warm."""
 
-import compileall
-import importlib
 import json
 import subprocess
 import sys
@@ -12,14 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..harness import compile_bytecode
 from .case import Case, all_cases
 
 
 def extra_seconds(case: Case) -> float:
     """How much longer than stock JAX's it takes, importing jdispatch and the library included."""
-    for package in ("jdispatch", "jdispatch_kernels"):
-        # Installing compiles the bytecode, as it did for JAX, but an editable install does not.
-        compileall.compile_dir(importlib.import_module(package).__path__[0], quiet=2)
+    compile_bytecode()
     command = [sys.executable, "-m", __name__, case.operator, case.size]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 

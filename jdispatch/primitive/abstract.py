@@ -40,12 +40,14 @@ def infer(call: Call, operands: tuple[ShapedArray, ...]) -> Inferred:
     structs = [avals.struct(aval) for aval in operands]
     with call.settings.reopened():
         shapes = verified_shapes(table.definition, call.arguments.fill(structs))
+        # A shape rule goes first: its complaint is clearer than one from inside the catch-all.
+        declared = _declared(call, shapes, structs, guess=table.reference is None)
         traced = None
         if table.reference:
             # The dispatcher places a Batched call's results itself.
             seen = tuple(map(avals.replicated, operands)) if table.trait(Batched) else operands
             traced = trace_kernel(call, table.reference, seen)
-        template, types = _result_types(call, shapes, structs, traced)
+        template, types = _result_types(call, shapes, structs, declared, traced)
     effects = set()
     if traced:
         effects = {
@@ -90,9 +92,12 @@ def check_same(
 
 
 def _result_types(
-    call: Call, shapes: Shapes, structs: Sequence[Any], traced: Traced | None
+    call: Call,
+    shapes: Shapes,
+    structs: Sequence[Any],
+    declared: tuple[Template, list[ShapedArray]] | None,
+    traced: Traced | None,
 ) -> tuple[Template, list[ShapedArray]]:
-    declared = _declared(call, shapes, structs, guess=traced is None)
     if traced is None:
         if declared is None:
             raise _unknown_results(call, structs)
@@ -139,8 +144,9 @@ def _unknown_results(call: Call, structs: Sequence[Any]) -> Exception:
             "Add one with `register_kernel`"
         )
         return KernelNotFoundError(message(call.schema, text))
+    cause = "" if structs else ", with no array given"
     text = (
-        f"the shapes and dtypes of its results are unknown{'' if structs else ', with no array given'}"
+        f"the shapes and dtypes of its results are unknown{cause}"
         ". Declare them in the schema (`Float32<n>`), use `register_shape_rule`, or give it a "
         "catch-all kernel that JAX can trace"
     )

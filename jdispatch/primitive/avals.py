@@ -54,7 +54,7 @@ def vary_alike(values: Sequence[Any]) -> tuple[Any, ...]:
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tuple(values)
     axes = varying([jax.typeof(value) for value in values])
-    return tuple(_vary(value, axes) for value in values)
+    return tuple(vary(value, axes) for value in values)
 
 
 def conform(value: Any, aval: ShapedArray) -> Any:
@@ -63,7 +63,7 @@ def conform(value: Any, aval: ShapedArray) -> Any:
     if spec(found) != spec(aval):
         mesh = mesh_of([aval, found])
         value = jax.sharding.reshard(value, NamedSharding(mesh, PartitionSpec(*spec(aval))))
-    return _vary(value, aval.manual_axis_type.varying)
+    return vary(value, aval.manual_axis_type.varying)
 
 
 def gathering(fn: Callable[..., Any], *values: Any) -> Any:
@@ -76,6 +76,6 @@ def gathering(fn: Callable[..., Any], *values: Any) -> Any:
     return fn(*values)
 
 
-def _vary(value: Any, axes: frozenset[Any]) -> Any:
+def vary(value: Any, axes: frozenset[Any]) -> Any:
     missing = axes - jax.typeof(value).manual_axis_type.varying
     return jax.lax.pcast(value, tuple(missing), to="varying") if missing else value

@@ -27,7 +27,7 @@ def leading_map(axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> tupl
     return Map(axis.size, mapped, axis.spmd_name, axis.explicit_mesh_axis), moved
 
 
-def batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+def batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], /, **params: Any) -> Any:
     call: Call = params[CALL]
     outer, operands = leading_map(axis, operands, dims)
     if not any(outer.mapped):

@@ -150,7 +150,7 @@ class OperatorPrimitive(Primitive):
         template, operands = Template.split(roles, values)
         return Call(self, template, Settings.current()), operands
 
-    def bind(self, *operands: Any, **params: Any) -> Any:
+    def bind(self, /, *operands: Any, **params: Any) -> Any:
         """Also takes what a jaxpr pass would write: edited attributes, or no `Call` at all."""
         call = params.pop(CALL, None)
         if call is None or any(params.get(k) is not v for k, v in call.attributes.items()):

@@ -19,6 +19,7 @@ from jdispatch.primitive.linear_map import Direction, Fn, LinearMap, jvp_where_p
 from jdispatch.primitive.rules import Derivative
 from jdispatch.primitive.smoothness import is_differentiable, is_reversible
 from jdispatch.primitive.tracing import run_kernel, trace, trace_kernel
+from jdispatch.primitive.varying import inline
 from jdispatch.registry import contexts
 from jdispatch.registry.kernel import CATCH_ALL
 from jdispatch.registry.table import Rule
@@ -26,7 +27,7 @@ from jdispatch.registry.traits import Linear
 from jdispatch.schema import message
 
 
-def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+def jvp(primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
     results, derivatives = _jvp(params[CALL], list(primals), nonzero(tangents))
     return results, [
         ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t
@@ -34,7 +35,7 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     ]
 
 
-def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+def transpose(cotangents: Sequence[Any], /, *operands: Any, **params: Any) -> list[Any]:
     """Serves `jax.linear_transpose`, and JVP rules that call an operator on their tangents."""
     call: Call = params[CALL]
     unknown = [ad.is_undefined_primal(x) for x in operands]
@@ -106,7 +107,7 @@ def _catch_all(derivative: Derivative) -> Callable[..., list[Any]]:
     assert kernel is not None
 
     def run(*operands: Any) -> list[Any]:
-        results = avals.gathering(lambda *xs: run_kernel(call, kernel, *xs)[1], *operands)
+        results = inline(lambda *xs: run_kernel(call, kernel, *xs)[1], *operands)
         return [avals.conform(x, aval) for x, aval in zip(results, derivative.inferred.avals)]
 
     return run
@@ -114,8 +115,11 @@ def _catch_all(derivative: Derivative) -> Callable[..., list[Any]]:
 
 def _jvp_of_catch_all(derivative: Derivative, primals: list[Any], tangents: list[Any]) -> Any:
     call, table = derivative.call, derivative.table
+    run = _catch_all(derivative)
+    run.__name__ = call.entry.name
     try:
-        results, pushed = jvp_where_perturbed(_catch_all(derivative), primals, tangents)
+        # As a function of its own, it is lowered once however many calls there are.
+        results, pushed = jvp_where_perturbed(jax.jit(run), primals, tangents)
     except (ValueError, NotImplementedError) as error:
         if isinstance(error, DerivativeError) or _has_smooth_catch_all(derivative):
             raise
@@ -197,7 +201,7 @@ def _by_linearity(derivative: Derivative, point: Sequence[Any], tangents: Any) -
 def _linear_map(
     call: Call, types: tuple[ShapedArray, ...], moving: tuple[int, ...]
 ) -> tuple[LinearMap, list[int]]:
-    """The derivative of an operator that has a VJP rule, and the parts of the point that it reads."""
+    """The derivative of an operator with a VJP rule, and the parts of the point that it reads."""
     table = call.entry.read()
     derivative = Derivative(call, table, types, infer(call, types), moving)
     point = [*types, *derivative.inferred.avals]

@@ -17,6 +17,7 @@ from jdispatch.primitive.abstract import Inferred
 from jdispatch.primitive.call import Call
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import pack, unpack
+from jdispatch.primitive.varying import inline
 from jdispatch.registry.table import Rule, Table
 from jdispatch.schema import Role, describe, message
 
@@ -105,7 +106,7 @@ class Derivative:
             return Template.split([], [returned])
 
         layout, leaves = Template.split([], [first])
-        template, arrays = avals.gathering(run, list(point), leaves)
+        template, arrays = inline(run, list(point), leaves)
         return template.fill(arrays)[0]
 
     def _flatten(

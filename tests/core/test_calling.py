@@ -40,6 +40,33 @@ def test_the_same_program_as_inline_code(scale):
     assert text(scale) == text(lambda x, w: x * w * 2.0 + 0)
 
 
+def test_the_catch_all_is_traced_once(ns):
+    traces = []
+    op = jd.op(f"{ns}::f(Tensor x) -> Tensor")(lambda x: traces.append(x.shape) or x + 1)
+    op(X), jax.jit(op)(X), jax.jit(lambda x: op(x) * 2)(X)
+    assert traces == [X.shape]
+
+
+@pytest.mark.parametrize("name", ["dims", "axis", "operands", "primals", "cotangents", "self"])
+def test_an_attribute_may_have_any_name(ns, name):
+    op = jd.op(f"{ns}::f(Tensor x, int {name}) -> Tensor")(lambda x, by: x * by)
+    op.register_kernel("cpu")(lambda x, by: by * x)
+    f = lambda x: op(x, 3)  # noqa: E731
+    assert_close(jax.vmap(jax.grad(lambda x: f(x).sum()))(X), jnp.full_like(X, 3))
+    assert_close(jax.linear_transpose(f, X)(X)[0], X * 3)
+
+
+def test_the_shape_rule_objects_before_the_catch_all_runs(ns):
+    op = jd.op(f"{ns}::f(Tensor x) -> Tensor")(lambda x: x.reshape(3))
+
+    @op.register_shape_rule
+    def _(x):
+        raise jd.ShapeError("`x` needs three elements")
+
+    with pytest.raises(jd.ShapeError, match="three elements"):
+        op(X)
+
+
 def test_every_spelling_of_a_call(scale):
     w, wanted = X[0], X * X[0] * 3 + 2
     for _ in range(2):

@@ -158,7 +158,9 @@ def test_a_composite_and_a_method_see_changes_too(lib):
             return x * self.count
 
     counter = Counter()
-    op = lib.define(f"f({lib.ns}.Counter c, Tensor x) -> Tensor", lambda c, x: x * c.count, composite=True)
+    op = lib.define(
+        f"f({lib.ns}.Counter c, Tensor x) -> Tensor", lambda c, x: x * c.count, composite=True
+    )
     f = jax.jit(lambda x: (counter.times(x), op(counter, x)))
     assert f(1) == (1, 1)
     counter.bump()

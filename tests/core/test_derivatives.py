@@ -124,7 +124,7 @@ def test_no_derivative_is_asked_of_what_is_off_the_path(ns):
         jd.numpy_kernel(lambda x: np.argsort(x).astype(np.int32))
     )
     assert_close(slope(lambda x: x * op(jax.lax.stop_gradient(x))), X * 2)
-    assert_close(slope(lambda x: x[rank(x)][:1]), jnp.float32(X == X.min()))
+    assert_close(slope(lambda x: x[rank(x)][:1]), jnp.float32(X.min() == X))
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ def test_three_ways_to_define(ns):
     ops = getattr(jd.ops, ns)
     assert [ops.a(1.0), ops.b.named(1.0), ops.c(1.0), ops.c.default(1.0, 4)] == [2, 2, 3, 4]
     assert dir(ops) == ["a", "b", "c"] and ns in dir(jd.ops)
-    assert [op.name for op in jd.list_operators(ns)] == [f"{ns}::{n}" for n in ("a", "b.named", "c")]
+    assert [op.name for op in jd.list_operators(ns)] == [
+        f"{ns}::{n}" for n in ("a", "b.named", "c")
+    ]
     assert f"{ns}::b.named" in jd.ops and f"{ns}::b.other" not in jd.ops
     assert f"{ns}::c(Tensor x, int n=3) -> Tensor" in str(ops)
     assert "test_library.py:" in str(ops.a)
@@ -34,7 +36,9 @@ def test_three_ways_to_define(ns):
 
 def test_one_def_library(ns):
     first = jd.Library(ns)
-    with pytest.raises(jd.RegistrationError, match=rf"test_library.py:{first.origin.line}.*FRAGMENT"):
+    with pytest.raises(
+        jd.RegistrationError, match=rf"test_library.py:{first.origin.line}.*FRAGMENT"
+    ):
         jd.Library(ns)
     jd.Library(ns, "FRAGMENT").define(F, lambda x: x)
     first.close()

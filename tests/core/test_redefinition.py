@@ -57,7 +57,9 @@ def test_a_changed_definition_drops_them_and_says_which(ns, change):
     op = define(ns, 2)
     op.register_kernel("cpu")(lambda x: x * 9)
     op.register_vjp(lambda g, y, x: (g * 8,))
-    with pytest.warns(jd.RedefinitionWarning, match=r"again: kernel `cpu` \(.*\.py:\d+\), VJP rule"):
+    with pytest.warns(
+        jd.RedefinitionWarning, match=r"again: kernel `cpu` \(.*\.py:\d+\), VJP rule"
+    ):
         define(ns, *change)
     assert jax.value_and_grad(op)(1.0) == (change[0], change[0])
     assert define(ns, 2)(1.0) == 2

@@ -4,7 +4,6 @@ import socket
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from checks import assert_close, normal, run_python
 from jax.sharding import AxisType, NamedSharding
@@ -78,7 +77,11 @@ def test_one_call_for_each_shard(op, shapes, kind, in_context, wrap):
 @KINDS
 @pytest.mark.parametrize(
     "transform",
-    [gradient, lambda f: jax.vmap(gradient(f), (1, None)), lambda f: gradient(jax.vmap(f, (1, None)))],
+    [
+        gradient,
+        lambda f: jax.vmap(gradient(f), (1, None)),
+        lambda f: gradient(jax.vmap(f, (1, None))),
+    ],
 )
 def test_gradients_need_no_gather(op, kind, transform):
     mesh = mesh_of(kind)
@@ -159,7 +162,9 @@ def test_shard_map(op, kind, partly):
         return lambda x, w: jax.lax.scan(lambda c, _: (f(c, w), None), x, length=2)[0]
 
     def mapped(out_specs):
-        return jax.shard_map(twice(op), in_specs=(P("a"), P()), out_specs=out_specs, axis_names={"a"})
+        return jax.shard_map(
+            twice(op), in_specs=(P("a"), P()), out_specs=out_specs, axis_names={"a"}
+        )
 
     with jax.set_mesh(mesh):
         x, w = put(mesh, X, "a"), put(mesh, W)
@@ -172,7 +177,10 @@ def test_shard_map(op, kind, partly):
 def test_eager_shard_map_and_invariant_results(op):
     mesh = mesh_of(AxisType.Auto)
     both = jax.shard_map(
-        lambda x, w: (op(x, w), op(w, w)), mesh=mesh, in_specs=(P("a"), P()), out_specs=(P("a"), P())
+        lambda x, w: (op(x, w), op(w, w)),
+        mesh=mesh,
+        in_specs=(P("a"), P()),
+        out_specs=(P("a"), P()),
     )
     assert_close(both(X, W), (plain(X, W), plain(W, W)))
 

@@ -8,7 +8,6 @@ import pytest
 
 import jdispatch as jd
 
-
 Autocast = jd.interfaces.Autocast
 X = jnp.ones(2)
 
