@@ -1,0 +1,72 @@
+"""Rewrites operators.md from the registry: python docs/generate_operators.py"""
+
+import pathlib
+import textwrap
+from collections.abc import Iterator
+
+import jdispatch as jd
+
+PAGE = pathlib.Path(__file__).with_name("operators.md")
+
+INTRODUCTION = """\
+# Shipped operators
+
+<!-- docs/generate_operators.py writes this page from the registry. -->
+
+Call them through `jd.ops`, inside `jit` or out. Each of `array` and `nn` has a JAX catch-all for
+every device and Numba kernels for the CPU, which are chosen by default at the sizes where they pay.
+They have gradients and cost models, and shard over their batch axes.
+[Operator speed](operator-speed.md) has the figures.
+
+```python
+import jax
+import jax.numpy as jnp
+
+import jdispatch as jd
+
+x = jnp.array([[3.0, 1.0, 2.0]])
+assert jax.jit(jd.ops.array.sort)(x).tolist() == [[1, 2, 3]]
+assert jax.grad(lambda x: jd.ops.array.median(x).sum())(x).tolist() == [[0, 0, 1]]
+assert jd.ops.nn.rms_norm(x, jnp.ones(3)).shape == (1, 3)
+```
+
+A composite has no kernels: it calls the operators that `jd.explain` shows, such as `sort_rows`, and
+those are the ones to pin. The GPU kernels `pallas` and `cudnn` have not been run on a GPU, so they
+run only when pinned or tuned.
+"""
+
+INDEXED = {
+    "aten": "PyTorch's operators, under its schemas; see [ATen](aten.md).",
+    "prim": "TorchScript's built-ins.",
+    "phi": "What [Paddle models](paddle.md) are mapped onto.",
+}
+
+
+def described(namespace: str) -> Iterator[str]:
+    yield f"## `{namespace}`\n"
+    for op in jd.list_operators(namespace):
+        schema, _, text = op.__doc__.partition("\n\n")
+        lines = textwrap.wrap(schema, 100, subsequent_indent="    ", break_on_hyphens=False)
+        yield f"### `{op.name}`\n"
+        yield "\n".join(["```text", *lines, "```", ""])
+        yield f"{text}\n"
+        kernels = ", ".join(f"`{name}`" for name in op.kernels)
+        yield f"Kernels: {kernels}.\n" if op.primitive else "A composite.\n"
+
+
+def indexed(namespace: str, summary: str) -> Iterator[str]:
+    yield f"## `{namespace}`\n"
+    yield f"{summary} `print(jd.ops.{namespace})` shows the overloads and their schemas.\n"
+    names = ", ".join(f"`{name}`" for name in dir(getattr(jd.ops, namespace)))
+    yield textwrap.fill(names, 100) + "\n"
+
+
+def page() -> str:
+    parts = [INTRODUCTION, *described("array"), *described("nn")]
+    for namespace, summary in INDEXED.items():
+        parts += indexed(namespace, summary)
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
