@@ -36,6 +36,9 @@ rms_norm = jd.op(f"dispatch::rms_norm{_SIGNATURE}", [jd.traits.Batched])(inline)
 for _schema in (_SIGNATURE, ".by(Tensor x, Scalar by) -> Tensor", ".n(Tensor x, int n) -> Tensor"):
     jd.op(f"dispatch::overloaded{_schema}")(inline if _schema == _SIGNATURE else jnp.multiply)
 
+with_rule = jd.op(f"dispatch::with_rule{_SIGNATURE}", [jd.traits.Batched])(inline)
+with_rule.register_vjp(lambda g, y, x, w, eps: jax.vjp(lambda x, w: inline(x, w, eps), x, w)[1](g))
+
 X, W = (jnp.asarray(np.random.default_rng(0).random(shape, np.float32)) for shape in ((4, 8), 8))
 
 
@@ -105,9 +108,16 @@ def tracing() -> Iterator[Result]:
 
         return jax.jit(transform(chain)).lower(X, W)
 
-    transforms = {"forward": lambda fn: fn, "under grad": lambda fn: jax.grad(fn, (0, 1))}
-    for mode, transform in transforms.items():
-        forms = {"jnp": inline, "operator": rms_norm}
+    def gradient(fn: Callable[..., Any]) -> Any:
+        return jax.grad(fn, (0, 1))
+
+    modes = {
+        "forward": (lambda fn: fn, rms_norm),
+        "under grad": (gradient, rms_norm),
+        "by a VJP rule": (gradient, with_rule),
+    }
+    for mode, (transform, operator) in modes.items():
+        forms = {"jnp": inline, "operator": operator}
         check_close(*(transform(lambda x, w, f=f: f(x, w).sum())(X, W) for f in forms.values()))
         times: dict[str, list[float]] = {name: [] for name in forms}
         for _ in range(5):

@@ -99,7 +99,7 @@ class Call:
     def attributes(self) -> dict[str, Any]:
         trees, leaves = self.arguments.trees, self.arguments.leaves
         return {
-            argument.name: trees[index].unflatten(leaves[index])
+            _parameter(argument.name): trees[index].unflatten(leaves[index])
             for index, argument in enumerate(self.schema.arguments)
             if argument.role is Role.ATTRIBUTE
         }
@@ -119,6 +119,11 @@ class Call:
         values = watched(self.schema, self.arguments.fill(operands))
         with self.settings.reopened():
             return run_user_code(self.schema, fn, values, *leading, **keywords)
+
+
+def _parameter(attribute: str) -> str:
+    """The name of an attribute's parameter. JAX passes parameters to methods, by keyword."""
+    return "@self" if attribute == "self" else attribute
 
 
 def run_user_code(
@@ -167,6 +172,6 @@ class OperatorPrimitive(Primitive):
         else:
             values = call.arguments.fill(operands)
         for index, argument in enumerate(arguments):
-            values[index] = attributes.get(argument.name, values[index])
+            values[index] = attributes.get(_parameter(argument.name), values[index])
         staged, _ = self.stage(values)
         return staged if call is None else dataclasses.replace(call, arguments=staged.arguments)

@@ -34,6 +34,16 @@ class Direction:
     opaque: bool = False
     """Whether JAX can't differentiate `run`."""
 
+    @functools.cached_property
+    def jitted(self) -> Fn:
+        """`run` as a function of its own, traced and lowered once however many calls there are."""
+
+        def run(residuals: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+            return self.run(residuals, values)
+
+        run.__name__ = self.name
+        return jax.jit(run)
+
     def mapped(self, wrap: Callable[[Fn], Fn], results: Sequence[ShapedArray]) -> "Direction":
         return Direction(self.name, wrap(self.run), wrap(self.smooth), tuple(results), self.opaque)
 
@@ -113,7 +123,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, map: LinearMap, **_: A
         return [None] * len(operands)
     cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
     # An opaque direction stays wrapped, which lets it be differentiated and transposed in turn.
-    pull = map.transposed if map.backward.opaque else map.backward.run
+    pull = map.transposed if map.backward.opaque else map.backward.jitted
     pulled = zip(pull(residuals, cotangents), values)
     return [None] * len(residuals) + [ct if ad.is_undefined_primal(x) else None for ct, x in pulled]
 
