@@ -15,7 +15,7 @@ from jax import Array
 import jdispatch as jd
 
 from .arguments import LIKE_OPTIONS, OPTIONS, PLACEMENT, Ints
-from .dtypes import COMPLEX, FLOAT, cast, given_or, require, widen
+from .dtypes import COMPLEX, FLOAT, cast, given_or, inexact, require, widen, working
 
 
 @dataclasses.dataclass
@@ -108,6 +108,40 @@ def randperm(n: int, *, dtype: np.dtype | None, **placement: Any) -> Array:
         raise jd.ArgumentError(f"`n` must not be negative, but is {n}")
     order = jax.random.permutation(_next_key(), n)
     return cast(order, given_or(dtype, np.int64))
+
+
+def _like(x: Array, generator: None, sample: Callable[..., Array]) -> Array:
+    if generator is not None:
+        raise jd.ArgumentError("`generator` must be None: the numbers come from `random_key`")
+    return cast(sample(_next_key(), x.shape, working(inexact(x.dtype))), x.dtype)
+
+
+_GENERATOR = "*, Generator? generator=None) -> Tensor"
+
+
+@jd.op(f"aten::bernoulli.p(Tensor self, float p, {_GENERATOR}", composite=True)
+def bernoulli(x: Array, p: float, *, generator: None) -> Array:
+    if not 0 <= p <= 1:
+        raise jd.ArgumentError(f"the probability must be from 0 to 1, but is {p}")
+    return _like(x, generator, lambda *draw: _uniform(*draw) < p)
+
+
+@jd.op(f"aten::bernoulli(Tensor self, {_GENERATOR}", composite=True)
+def bernoulli_of_each(x: Array, *, generator: None) -> Array:
+    return _like(x, generator, lambda *draw: _uniform(*draw) < x)
+
+
+@jd.op(f"aten::uniform(Tensor self, float from=0., float to=1., {_GENERATOR}", composite=True)
+def uniform(x: Array, low: float, high: float, *, generator: None) -> Array:
+    return _like(x, generator, lambda *draw: low + (high - low) * _uniform(*draw))
+
+
+@jd.op(
+    f"aten::normal_functional(Tensor self, float mean=0., float std=1., {_GENERATOR}",
+    composite=True,
+)
+def normal(x: Array, mean: float, std: float, *, generator: None) -> Array:
+    return _like(x, generator, lambda *draw: mean + std * jax.random.normal(*draw))
 
 
 @jd.op(

@@ -11,7 +11,7 @@ from jax.core import max_dim, min_dim
 
 import jdispatch as jd
 
-from .arguments import Ints, axes_of, axis_of, require_rank, require_shape
+from .arguments import Ints, axes_of, axis_of, require_rank, require_shape, with_axis
 from .dtypes import cast, promote
 
 # Exported programs write "to the end" as the largest int64.
@@ -175,6 +175,16 @@ def slice_scatter(
     where = (slice(None),) * axis + (slice(*_bounds(x.shape[axis], start, end, step), step),)
     require_shape("src", src, x[where].shape)
     return x.at[where].set(cast(src, x.dtype))
+
+
+@jd.op("aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)")
+def unfold(x: Array, dim: int, size: int, step: int) -> Array:
+    rows, axis = with_axis(x, dim)
+    if step < 1 or not 0 <= size <= rows.shape[axis]:
+        raise jd.ShapeError(f"dimension {dim} of {x.shape} has no windows of {size}, {step} apart")
+    starts = jnp.arange((rows.shape[axis] - size) // step + 1) * step
+    windows = rows.take(starts[:, None] + jnp.arange(size)[None], axis, mode="clip")
+    return jnp.moveaxis(windows, axis + 1, -1) if x.ndim else windows[0]
 
 
 def _position(x: Array, dim: int, index: int) -> tuple[int, int]:

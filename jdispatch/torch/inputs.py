@@ -1,0 +1,153 @@
+"""Binds a call's arguments to a program's inputs, and checks what the export assumed of them."""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.export import _unlift
+from torch.utils import _pytree
+
+from jdispatch.errors import ArgumentError, ShapeError
+from jdispatch.importing import TensorType, checked, narrowed
+from jdispatch.schema import describe
+from jdispatch.torch import trees
+from jdispatch.torch.values import to_array, to_type
+
+_ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, int, float, complex
+
+
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    path: str
+    type: TensorType | None
+    """None for a Python value."""
+    is_fixed: bool
+    value: Any = None
+
+    def convert(self, value: Any) -> Any:
+        if self.type is None:
+            return self._static(value)
+        if isinstance(value, torch.Tensor):
+            return to_array(self.path, value)
+        if not isinstance(value, _ARRAYS):
+            raise ArgumentError(f"`{self.path}` must be {self.type}, but is {describe(value)}")
+        return narrowed(self.path, value) if isinstance(value, np.ndarray) else value
+
+    def _static(self, value: Any) -> Any:
+        if isinstance(value, jax.core.Tracer):
+            raise ArgumentError(
+                f"`{self.path}` was exported as a Python value, so it can't be traced. Name it in "
+                "`jax.jit`'s `static_argnames`" + ", or leave it out" * self.is_fixed
+            )
+        if not self.is_fixed and not isinstance(value, int | np.integer):
+            raise ArgumentError(f"`{self.path}` must be an int, but is {describe(value)}")
+        if self.is_fixed and not (np.ndim(value) == 0 and _equal(value, self.value)):
+            raise ArgumentError(
+                f"`{self.path}` is {describe(value)}, but the export fixed it at {self.value!r}"
+            )
+        return self.value if self.is_fixed else int(value)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return bool(a == b or (a != a and b != b))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sized:
+    """As much of a tensor as a guard reads."""
+
+    shape: tuple[int, ...]
+
+    def size(self) -> tuple[int, ...]:
+        return self.shape
+
+
+class Inputs:
+    """`program`'s inputs. Its guards are joined by those of the `original` that it came from."""
+
+    def __init__(self, program: Any, original: Any) -> None:
+        specs = program.graph_signature.input_specs
+        placeholders = program.graph.find_nodes(op="placeholder")
+        nodes = [n for n, spec in zip(placeholders, specs) if spec.kind.name == "USER_INPUT"]
+        args, kwargs = trees.build(program.call_spec.in_spec, itertools.count())
+        names = program.module_call_graph[0].signature.forward_arg_names
+        names = names or [*(f"arg_{i}" for i in range(len(args))), *kwargs]
+        self._templates = dict(zip(names, [*args, *kwargs.values()]))
+
+        children = [c for part in program.call_spec.in_spec.children() for c in part.children()]
+        paths = [
+            (_pytree.MappingKey(name), *path)
+            for name, spec in zip(names, children)
+            for path, _ in _pytree.tree_leaves_with_path(spec.unflatten(range(spec.num_leaves)))
+        ]
+        self._inputs = [
+            _declared(f"{path[0].key}{_pytree.keystr(path[1:])}", node.meta["val"])
+            for path, node in zip(paths, nodes, strict=True)
+        ]
+        self.paths = {node.name: input.path for node, input in zip(nodes, self._inputs)}
+        """The path of each input, by its name in the graph."""
+        self._signature = self._signature_of(len(args))
+
+        assumed = dict.fromkeys([*original._guards_code, *program._guards_code])
+        code = [guard for guard in assumed if ".stride()" not in guard and "_offset()" not in guard]
+        code = _unlift._force_ep_signature_match(code, paths)
+        code = _unlift._force_gm_signature_match(code, self._signature)
+        code += _unlift._get_input_guards_for_graph(nodes, program.range_constraints, paths)
+        self._guards = _unlift._convert_guards_code_to_fn(code, paths).forward
+
+    def _signature_of(self, positional: int) -> inspect.Signature:
+        kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        return inspect.Signature(
+            [
+                inspect.Parameter(name, kinds[index >= positional])
+                for index, name in enumerate(self._templates)
+            ]
+        )
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+        """The tensors, and the Python values. Each has None in the places of the other."""
+        try:
+            given = self._signature.bind_partial(*args, **kwargs).arguments
+        except TypeError as error:
+            raise self._misuse(str(error)) from None
+        tensors: list[Any] = [None] * len(self._inputs)
+        statics = [input.value for input in self._inputs]
+        for name, template in self._templates.items():
+            if name in given:
+                for index, value in trees.match(template, given[name], name):
+                    input = self._inputs[index]
+                    (tensors if input.type else statics)[index] = input.convert(value)
+            elif not all(self._inputs[index].is_fixed for index in jax.tree.leaves(template)):
+                raise self._misuse(f"`{name}` is missing")
+        return tensors, tuple(statics)
+
+    def _misuse(self, why: str) -> ArgumentError:
+        listed = f"params, {str(self._signature)[1:-1]}".removesuffix(", ")
+        return ArgumentError(f"{why}: the model is called as apply({listed})")
+
+    def check(self, tensors: Sequence[Any], statics: Sequence[Any]) -> list[Any]:
+        """The graph's inputs, from what `bind` gave."""
+        values = [
+            checked(input.path, tensor, input.type) if input.type else static
+            for input, tensor, static in zip(self._inputs, tensors, statics)
+        ]
+        try:
+            self._guards(*(_Sized(v.shape) if i.type else v for i, v in zip(self._inputs, values)))
+        except AssertionError as error:
+            found = ", ".join(f"`{i.path}` is {describe(v)}" for i, v in zip(self._inputs, values))
+            condition = str(error).removeprefix("Guard failed: ")
+            raise ShapeError(f"the export assumed {condition}, but {found}") from None
+        return values
+
+
+def _declared(path: str, example: Any) -> _Input:
+    if isinstance(example, torch.Tensor):
+        return _Input(path, to_type(example), False)
+    if isinstance(example, torch.SymInt):
+        return _Input(path, None, False)
+    return _Input(path, None, True, example)
