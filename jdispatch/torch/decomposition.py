@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,19 +17,22 @@ def name_of(overload: Any) -> str:
     return f"{schema.name}.{schema.overload_name}".rstrip(".")
 
 
-def counterpart(overload: Any) -> Any:
-    """The jdispatch operator of the same name, or None."""
-    name = f"{overload._schema.name}.{overload._overloadname}"
-    return jd.ops[name] if name in jd.ops else None
+def counterparts(overloads: Iterable[Any]) -> dict[Any, Any]:
+    """The jdispatch operator of the same name, for each overload that has one."""
+    names = {overload: name_of(overload) for overload in overloads}
+    namespaces = {overload.namespace for overload in names}
+    ours = {op.name: op for namespace in namespaces for op in jd.list_operators(namespace)}
+    return {overload: ours[name] for overload, name in names.items() if name in ours}
 
 
 def decompose(program: Any) -> Any:
     table = torch.export.default_decompositions().materialize()
+    kept = counterparts(table)
     with warnings.catch_warnings():
         # PyTorch's own copying of a program trips over a class that it has deprecated.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         return _with_detaches(program).run_decompositions(
-            {overload: rule for overload, rule in table.items() if not counterpart(overload)}
+            {overload: rule for overload, rule in table.items() if overload not in kept}
         )
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+import jdispatch as jd
 from jdispatch.legacy import UnsupportedError
 from jdispatch.torch.builtins import BUILTINS, IGNORED
-from jdispatch.torch.decomposition import counterpart, name_of
+from jdispatch.torch.decomposition import counterparts, name_of
 from jdispatch.torch.graph import Graph, Step, Variable
 from jdispatch.torch.mutation import call_functionally, is_plain_view
 from jdispatch.torch.values import to_attribute
@@ -30,7 +32,7 @@ class Reader:
 
     is_jittable: bool = True
     """Whether `jit` can be put around the graph without the caller's help."""
-    _schemas: dict[str, None] = dataclasses.field(default_factory=dict)
+    _found: dict[Any, Any] = dataclasses.field(default_factory=dict)
     _refusals: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def read(self, module: Any) -> Graph:
@@ -38,11 +40,9 @@ class Reader:
         lines = [f"  {why} ({count}x)" for why, count in sorted(self._refusals.items())]
         if lines:
             lines.insert(0, "the program has calls that can't be converted:")
-        if self._schemas:
+        if missing := [overload for overload, ours in self._found.items() if ours is None]:
             lines.append("the program calls operators that jdispatch lacks. Define them:")
-            lines += [
-                f"\n@jd.op({schema!r})\ndef _(*args, **kwargs): ..." for schema in self._schemas
-            ]
+            lines += (_stub(overload._schema) for overload in missing)
         if lines:
             raise UnsupportedError("\n".join(lines))
         return graph
@@ -103,10 +103,22 @@ class Reader:
         return name_of(target), self._operator(target), args, given
 
     def _operator(self, overload: Any) -> Any:
-        found = counterpart(overload)
-        if found is None:
-            self._schemas[str(overload._schema)] = None
-        return found
+        if overload not in self._found:
+            self._found[overload] = counterparts([overload]).get(overload)
+        return self._found[overload]
+
+
+def _stub(schema: Any) -> str:
+    text = str(schema)
+    name = schema.name.partition("::")[2]
+    return f"\n@jd.op({text!r})\ndef {name}{_parameters(jd.parse_schema(text))}: ..."
+
+
+def _parameters(schema: jd.Schema) -> inspect.Signature:
+    """A kernel's parameters, which need no defaults."""
+    return inspect.Signature(
+        [inspect.Parameter(p.name, p.kind) for p in schema.signature.parameters.values()]
+    )
 
 
 def _defaults(overload: Any) -> dict[str, Any]:
