@@ -1,4 +1,4 @@
-"""What an operator costs over plain JAX: in a program, in an eager call, and to trace and import."""
+"""What an operator costs over plain JAX: in a program, called eagerly, to trace and to import."""
 
 import re
 import statistics

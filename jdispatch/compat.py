@@ -14,6 +14,7 @@ from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback
 from jax._src import util as _util
 from jax._src import xla_bridge as _xla_bridge
+from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
 from jax.sharding import AbstractMesh
@@ -24,6 +25,8 @@ abstract_token = _core.abstract_token
 ordered_io_effect = _callback._OrderedIOEffect
 ordered_debug_effect = _debugging.ordered_debug_effect
 check_vma = _config._check_vma
+no_axis_name = _core.no_axis_name
+with_axes = _core.extend_axis_env_nd
 is_eager = _core.trace_state_clean
 apply_primitive = _dispatch.apply_primitive
 # The `inline` that leaves no `jit` equation behind. In JAX 0.12, `True` inlines only at lowering.
@@ -80,6 +83,11 @@ def observable(found: Iterable[Any]) -> frozenset[Any]:
 def named_axes(found: Iterable[Any]) -> frozenset[Any]:
     """The effects that mark the use of a named axis."""
     return frozenset(e for e in found if isinstance(e, _core.NamedAxisEffect))
+
+
+def batched_results(jaxpr: Any, axis: Any, mapped: Sequence[bool]) -> list[bool]:
+    """Which results of `jaxpr` differ along a `vmap`'s axis, given which operands do."""
+    return list(_batching.batch_jaxpr(jaxpr, axis, mapped, instantiate=False)[1])
 
 
 def lower_with_devices(primitive: _core.Primitive) -> None:

@@ -28,14 +28,19 @@ class Inferred:
     effects: frozenset[Any]
     batch: BatchAxes | None
 
+    def uses(self, outer: Map) -> set[Any]:
+        """The effects of the catch-all's collectives over the axis of `outer`."""
+        return {effect for effect in compat.named_axes(self.effects) if effect.name == outer.name}
+
 
 @compat.cache
 def infer(call: Call, operands: tuple[ShapedArray, ...]) -> Inferred:
     if call.maps:
         inner, outer = call.peeled()
-        inferred = infer(inner, element_avals(outer, operands))
+        with compat.with_axes([(outer.name, outer.size)] if outer.name is not None else []):
+            inferred = infer(inner, element_avals(outer, operands))
         stacked = tuple(stacked_aval(outer, aval) for aval in inferred.avals)
-        return Inferred(inferred.results, stacked, inferred.effects, None)
+        return Inferred(inferred.results, stacked, inferred.effects - inferred.uses(outer), None)
     table = call.entry.read()
     structs = [avals.struct(aval) for aval in operands]
     with call.settings.reopened():
@@ -68,11 +73,11 @@ def verified_shapes(definition: Definition, values: Sequence[Any]) -> Shapes:
     return shapes
 
 
-def element_avals(outer: Map, operands: Sequence[ShapedArray]) -> tuple[ShapedArray, ...]:
+def element_avals(outer: Map, operands: Sequence[ShapedArray]) -> tuple[Any, ...]:
     return tuple(mapped_aval(outer.size, axis, aval) for axis, aval in zip(outer.axes, operands))
 
 
-def stacked_aval(outer: Map, aval: ShapedArray) -> ShapedArray:
+def stacked_aval(outer: Map, aval: ShapedArray) -> Any:
     return unmapped_aval(outer.size, 0, aval, outer.mesh_axes)
 
 
@@ -166,7 +171,7 @@ def _placed(
     varying = avals.varying(operands)
     if compat.check_vma.value:
         varying |= {e.name for e in compat.named_axes(effects)} & set(mesh.manual_axes)
-    specs = [avals.spec(aval) for aval in types]
+    specs: list[Any] = [avals.spec(aval) for aval in types]
     if batch is not None:
         axes = batch_sharding(batch, [x.shape for x in operands], map(avals.spec, operands), mesh)
         specs = [place(axes, batch.result_spans(i, t.shape)) for i, t in enumerate(types)]

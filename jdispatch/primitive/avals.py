@@ -32,7 +32,7 @@ def mesh_of(avals: Sequence[ShapedArray]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def sharded_as(aval: ShapedArray, mesh: Any, axes: Sequence[Any]) -> ShapedArray:
+def sharded_as(aval: ShapedArray, mesh: Any, axes: Any) -> ShapedArray:
     return aval.update(sharding=NamedSharding(mesh, PartitionSpec(*axes)))
 
 

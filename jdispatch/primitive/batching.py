@@ -7,12 +7,13 @@ from typing import Any
 import jax
 from jax.interpreters import batching
 
+from jdispatch import compat
 from jdispatch.errors import ShapeError
 from jdispatch.primitive import avals
 from jdispatch.primitive.abstract import check_same, element_avals, infer, stacked_aval
 from jdispatch.primitive.batch_axes import BatchAxes
 from jdispatch.primitive.call import CALL, Call, Map
-from jdispatch.primitive.tracing import split_results, unpack
+from jdispatch.primitive.tracing import split_results, trace_kernel, unpack
 from jdispatch.registry.table import Rule
 from jdispatch.schema import Role, message
 
@@ -24,27 +25,35 @@ def leading_map(axis: Any, operands: Sequence[Any], dims: Sequence[Any]) -> tupl
         x if dim is None else batching.bdim_at_front(x, dim, axis.size)
         for x, dim in zip(operands, dims)
     ]
-    return Map(axis.size, mapped, axis.spmd_name, axis.explicit_mesh_axis), moved
+    name = None if axis.name is compat.no_axis_name else axis.name
+    return Map(axis.size, mapped, axis.spmd_name, axis.explicit_mesh_axis, name), moved
 
 
 def batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], /, **params: Any) -> Any:
     call: Call = params[CALL]
     outer, operands = leading_map(axis, operands, dims)
-    if not any(outer.mapped):
+    types = element_avals(outer, list(map(jax.typeof, operands)))
+    inferred = infer(call, types)
+    is_collective = bool(inferred.uses(outer))
+    if not any(outer.mapped) and not is_collective:
         results = call.bind(*operands)
         return results, [None] * len(results)
     has_rule = not call.maps and Rule.VMAP in call.entry.read().rules
-    axes = infer(call, element_avals(outer, list(map(jax.typeof, operands)))).batch
-    if not has_rule and axes and _can_fold(outer, axes):
-        results = call.bind(*_folded(outer, axes, operands))
+    if not (has_rule or is_collective) and inferred.batch and _can_fold(outer, inferred.batch):
+        results = call.bind(*_folded(outer, inferred.batch, operands))
     else:
         # Even a vmap rule waits for the lowering, so that derivatives use the operator's own rules.
         results = dataclasses.replace(call, maps=(*call.maps, outer)).bind(*operands)
+    batched = [True] * len(results)
     if has_rule and outer.size != 0:
         batched = _batched_by_rule(call, outer, operands)
-        results = [x if flag else x[0] for x, flag in zip(results, batched)]
-        return results, [0 if flag else None for flag in batched]
-    return results, [0] * len(results)
+    elif is_collective and not call.maps and outer.size != 0:
+        kernel = call.entry.read().reference
+        batched = compat.batched_results(
+            trace_kernel(call, kernel, types).jaxpr, axis, outer.mapped
+        )
+    results = [x if flag else x[0] for x, flag in zip(results, batched)]
+    return results, [0 if flag else None for flag in batched]
 
 
 def _batched_by_rule(call: Call, outer: Map, operands: Sequence[Any]) -> list[bool]:

@@ -20,6 +20,11 @@ from jdispatch.schema import Role, Schema, message, split_arguments
 CALL = "@call"
 """The parameter that holds the `Call`. Each attribute is a parameter too, under its own name."""
 
+_TRACED_ADVICE = (
+    "JAX traces kernels and rules, so their tensors have no values. Use `jnp` and `jnp.where`, "
+    "declare an argument that sets a shape or a branch as `int` or `bool`, or run a kernel in "
+    "NumPy by putting `@jd.numpy_kernel` right above its `def`."
+)
 _FLAGS = (
     jax.enable_x64,
     jax.default_matmul_precision,
@@ -43,7 +48,7 @@ class Settings:
     @contextlib.contextmanager
     def reopened(self) -> Iterator[None]:
         pins = tuple(sorted(dict((*contexts.pins.value, *self.pins)).items()))
-        wanted = [
+        wanted: list[tuple[Any, Any]] = [
             *zip(_FLAGS, self.flags),
             (contexts.pins, pins),
             (contexts.poison, self.poison),
@@ -66,9 +71,11 @@ class Map:
     spmd_name: Any = None
     mesh_axes: Any = None
     """The Explicit mesh axes that shard the mapped axis."""
+    name: Any = None
+    """The `axis_name`, by which a kernel's or rule's collectives refer to the mapped axis."""
 
     def vmap(self, fn: Callable[..., Any], in_axes: Any) -> Callable[..., Any]:
-        return jax.vmap(fn, in_axes, axis_size=self.size, spmd_axis_name=self.spmd_name)
+        return jax.vmap(fn, in_axes, 0, self.name, self.size, self.spmd_name)
 
     @property
     def axes(self) -> list[int | None]:
@@ -137,6 +144,8 @@ def run_user_code(
         if not isinstance(error, DispatchError):
             if (note := f"in {schema}") not in getattr(error, "__notes__", ()):
                 error.add_note(note)
+                if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+                    error.add_note(_TRACED_ADVICE)
         elif "::" not in str(error).partition(" ")[0]:
             error.args = (message(schema, str(error)),)
         raise

@@ -52,7 +52,7 @@ def kernel_call(call: Call, operands: tuple[ShapedArray, ...], platform: str) ->
     inferred, table = infer(call, operands), call.entry.read()
     batch = inferred.batch
     arguments, results = call.arguments.owners(), inferred.results.owners()
-    aliases = {}
+    aliases: dict[int, int] = {}
     for argument, result in table.schema.written.items():
         operand_indices = (i for i, owner in enumerate(arguments) if owner == argument)
         result_indices = (i for i, owner in enumerate(results) if owner == result)

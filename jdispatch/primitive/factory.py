@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 from jax.interpreters import ad, batching, mlir
 
 from jdispatch import compat
@@ -51,7 +52,9 @@ def _lower(platform: str | None, ctx: Any, /, *operands: Any, **params: Any) -> 
     )
     # Varying axes are settled by now, and kernels are written without them in mind.
     ctx.avals_in = [avals.varying_over(aval) for aval in ctx.avals_in]
-    rule = mlir.lower_fun(lambda *arrays: expand(call, target, *arrays))
+    # The scope names the operator in profiles.
+    scoped = jax.named_scope(call.entry.name)(lambda *arrays: expand(call, target, *arrays))
+    rule = mlir.lower_fun(scoped)
     with call.settings.reopened(), compat.check_vma(False):
         if call.entry.read().trait(SideEffect):
             return in_order(rule, ctx, *operands)

@@ -135,7 +135,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], map: LinearMap, **_: A
     if any(t is not None for t in nonzero(value_tangents)):
         terms.append(map(residuals, [ad.instantiate_zeros(t) for t in value_tangents]))
     if any(t is not None for t in nonzero(residual_tangents)):
-        _, term = jvp_where_perturbed(
+        _results, term = jvp_where_perturbed(
             lambda *xs: map.forward.smooth(xs, values), residuals, nonzero(residual_tangents)
         )
         terms.append(term)

@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 from jdispatch import compat
 
 _IO, _DEBUG = compat.ordered_io_effect, compat.ordered_debug_effect
-_ORDERED_FORMS = {
+_ORDERED_FORMS: dict[str, tuple[Any, dict[str, Any]]] = {
     "io_callback": (_IO, {"ordered": True}),
     "debug_print": (_DEBUG, {"ordered": True}),
     "debug_callback": (_DEBUG, {"effect": _DEBUG}),

@@ -254,3 +254,8 @@ def test_importing_is_light():
         print(bridge.backends_are_initialized(), {"numba", "lark", "torch"} & set(sys.modules))
     """
     assert run_python(source) == "False set()\n"
+
+
+def test_profiles_name_the_operator(ns):
+    op = jd.op(f"{ns}::f(Tensor x) -> Tensor")(jnp.sin)
+    assert f"{ns}::f/sin" in jax.jit(lambda x: op(x)).lower(X).compile().as_text()

@@ -99,7 +99,8 @@ def test_operators_pickle(op, ns, tmp_path, monkeypatch):
     overloads = getattr(jd.ops, ns).f
     assert pickle.loads(pickle.dumps(overloads)) is overloads
     (tmp_path / "pickled_ops.py").write_text(
-        "import jdispatch as jd\ntwice = jd.op('pickled::twice(Tensor x) -> Tensor')(lambda x: x * 2)"
+        "import jdispatch as jd\n"
+        "twice = jd.op('pickled::twice(Tensor x) -> Tensor')(lambda x: x * 2)"
     )
     monkeypatch.syspath_prepend(tmp_path)
     data = pickle.dumps(__import__("pickled_ops").twice).hex()

@@ -122,3 +122,29 @@ def test_a_result_without_the_batch_axes_is_an_error(ns):
     op = jd.op(f"{ns}::f(Float<*b n> x) -> Tensor", [jd.traits.Batched])(lambda x: x.sum(0))
     with pytest.raises(jd.ShapeError, match="lacks the batch axes"):
         op(normal(2, 3))
+
+
+def standardized(x):
+    mean = jax.lax.pmean(x, "batch")
+    return jnp.cos(x - mean) * (1 + jax.lax.axis_index("batch")), mean
+
+
+@pytest.mark.parametrize("rule", [False, True])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.vmap(f, axis_name="batch", out_axes=(0, None)),
+        lambda f: jax.vmap(lambda _: f(jnp.ones(2)), axis_name="batch"),
+        lambda f: jax.vmap(jax.vmap(f), axis_name="batch"),
+        lambda f: jax.vmap(jax.vmap(f, axis_name="batch")),
+        lambda f: jax.grad(lambda x: jax.vmap(f, axis_name="batch")(x)[0].sum()),
+        lambda f: jax.jacfwd(jax.jit(jax.vmap(f, axis_name="batch"))),
+        lambda f: jax.vmap(jax.grad(lambda x: f(x)[0].sum()), axis_name="batch"),
+    ],
+)
+def test_collectives_over_a_named_axis(ns, transform, rule):
+    op = jd.op(f"{ns}::f(Tensor x) -> (Tensor, Tensor)")(standardized)
+    if rule:
+        op.register_vjp(lambda g, y, x: jax.vjp(standardized, x)[1](g))
+    x = normal(3, 4, 2)
+    assert_close(transform(op)(x), transform(standardized)(x))
