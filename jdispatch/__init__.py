@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from jdispatch import notebooks as _notebooks
 from jdispatch.custom_classes import classes
 from jdispatch.definitions import define, op, op_family
 from jdispatch.errors import (
@@ -42,7 +43,11 @@ else:
     def __getattr__(name):
         """Loads each of the inspection tools at its first use."""
         if name not in __all__:
-            raise AttributeError(f"module 'jdispatch' has no attribute {name!r}")
+            homes = (m for m in ("traits", "interfaces") if name in globals()[m].__all__)
+            advice = "".join(f"; write `jd.{home}.{name}`" for home in homes)
+            if name in dir(Operator) and not name.startswith("_"):
+                advice = f"; it belongs to an operator: write `my_op.{name}`"
+            raise AttributeError(f"module 'jdispatch' has no attribute {name!r}{advice}")
         return getattr(_importlib.import_module(f"jdispatch.inspection.{name}"), name)
 
     def __dir__():
@@ -50,6 +55,8 @@ else:
 
 
 __version__ = "0.1.0"
+
+_notebooks.install()
 
 __all__ = [  # noqa: RUF022
     # Defining

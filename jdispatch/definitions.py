@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from jdispatch.errors import RegistrationError, SchemaError
-from jdispatch.namespaces import named
+from jdispatch.namespaces import named, with_namespace
 from jdispatch.operators import Operator
 from jdispatch.registry.classes import resolve_class
-from jdispatch.registry.foreign_kernel import ForeignKernel
+from jdispatch.registry.foreign_kernel import ForeignKernel, python_function
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.table import Definition
 from jdispatch.registry.traits import as_trait
 from jdispatch.schema import Binder, Schema, describe, parse_schema, schema_from_function
+from jdispatch.tracebacks import boundary
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,10 +30,11 @@ def schema_of(text: str | Schema, fn: Any, namespace: str = "") -> Schema:
     elif "(" in text or fn is None:
         schema = parse_schema(text)
     else:
-        schema = schema_from_function(text, fn.function if isinstance(fn, ForeignKernel) else fn)
+        schema = schema_from_function(text, python_function(fn))
     if not schema.namespace:
         if not namespace:
-            raise SchemaError(f'`{schema.name}` needs a namespace; write "mylib::{schema.name}"')
+            name = schema.full_name
+            raise SchemaError(f'`{name}` needs a namespace; write "{with_namespace(name)}"')
         schema = dataclasses.replace(schema, name=f"{namespace}::{schema.name}")
     if schema.overload_name == "default":
         schema = dataclasses.replace(schema, overload_name="")
@@ -72,6 +74,7 @@ def op(
     composite: bool = False,
     preferred: bool = False,
 ) -> Callable[[Callable[P, R] | ForeignKernel], Operator[P, R]]: ...
+@boundary
 def op(
     schema: Any = None,
     traits: Iterable[Any] = (),
@@ -88,9 +91,10 @@ def op(
         composite: The function expands into other operators at the call. No primitive is made.
         preferred: This overload wins when another fits a call equally well.
     """
-    if callable(schema) or isinstance(schema, ForeignKernel):
+    if callable(schema):
         return op(None, traits, composite=composite, preferred=preferred)(schema)
 
+    @boundary
     def decorate(fn: Any) -> Operator[..., Any]:
         parsed = schema_of(_default_name(fn) if schema is None else schema, fn)
         return register(parsed, fn, traits=traits, composite=composite, preferred=preferred)
@@ -98,6 +102,7 @@ def op(
     return decorate
 
 
+@boundary
 def define(
     schema: str | Schema, traits: Iterable[Any] = (), *, preferred: bool = False
 ) -> Operator[..., Any]:
@@ -113,6 +118,7 @@ def op_family(
     `@op_family("ns::twice.{T}({T} a) -> {T}", T=["int", "float"])` defines two overloads.
     """
 
+    @boundary
     def decorate(fn: Any) -> list[Operator[..., Any]]:
         fillings = (dict(zip(choices, row)) for row in itertools.product(*choices.values()))
         try:
@@ -127,7 +133,7 @@ def op_family(
 
 
 def _default_name(fn: Any) -> str:
-    function = fn.function if isinstance(fn, ForeignKernel) else fn
+    function = python_function(fn)
     name = getattr(function, "__name__", "")
     if not name.isidentifier():
         raise SchemaError(f'{describe(fn)} has no name of its own; write `jd.op("ns::name")`')

@@ -2,9 +2,12 @@
 
 import dataclasses
 import html
+import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+_LONGEST_LAST_RULE = 40
 _CELL = 'style="text-align:left;vertical-align:top;padding:2px 14px 2px 0"'
 
 
@@ -18,13 +21,14 @@ class Sheet:
     notes: Sequence[str] = ()
 
     def text(self) -> str:
-        rows = [[str(cell) for cell in row] for row in self.rows]
+        rows = [[_printable(re.sub(r"\n *", " ", str(c))) for c in row] for row in self.rows]
         if rows:
             widths = [max(map(len, column)) for column in zip(self.header, *rows)]
+            widths[-1] = min(widths[-1], _LONGEST_LAST_RULE)
             rows = [list(self.header), ["-" * width for width in widths], *rows]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        notes = ["  " + note.replace("\n", "\n  ") for note in self.notes]
-        return "\n".join([self.title, *lines, *notes])
+        notes = [line for note in self.notes for line in textwrap.indent(note, "  ").split("\n")]
+        return "\n".join(map(_printable, [self.title, *lines, *notes]))
 
     def html(self) -> str:
         """Sets no colour, so it follows a light or a dark theme."""
@@ -47,10 +51,20 @@ class Sheet:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
+def _printable(line: str) -> str:
+    """Spells out what a terminal would act on, such as a line break or an escape code."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
 class Shown:
     """Gives a class that has `_sheet` its printed and its notebook forms."""
 
     __slots__ = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # IPython prefers a class's own `__repr__` to a `_repr_pretty_` that it inherits.
+        cls._repr_pretty_ = cls._repr_pretty_  # type: ignore[method-assign]
 
     def _sheet(self) -> Sheet:
         raise NotImplementedError
@@ -62,4 +76,5 @@ class Shown:
         return self._sheet().html()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+        is_in_container = len(printer.stack) > 1
+        printer.text(repr(self) if is_in_container else str(self))

@@ -21,11 +21,10 @@ from jdispatch.registry import contexts
 from jdispatch.registry.classes import resolve_class
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.interfaces import Autocast
-from jdispatch.schema import Binder, Role, Schema, admit, describe, message
+from jdispatch.schema import PLAIN, Binder, Role, Schema, admit, describe, message
 
 _MAX_PROGRAMS = 512
-_PLAIN = (int, float, complex, str, np.dtype, np.generic, type)
-"""Attribute values that their `repr` identifies."""
+_PLAIN = (*PLAIN, type)
 
 
 class Route:
@@ -149,7 +148,11 @@ class Invoker:
     def _functional(self, values: list[Any]) -> Sequence[Any]:
         """An entry for each functional return."""
         schema, definition = self.schema, self._definition
-        policy = self._entry.read().interfaces.get(Autocast)
+        table = self._entry.read()
+        if table.definition is not definition:
+            # Another thread has just redefined it, and the trace around this call must not last.
+            self._entry.invalidate()
+        policy = table.interfaces.get(Autocast)
         for index, role in enumerate(self._roles):
             if role is Role.OPERAND:
                 values[index] = _read(values[index])

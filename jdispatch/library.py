@@ -13,6 +13,7 @@ from jdispatch.registry import contexts, providers
 from jdispatch.registry.kernel import as_platform
 from jdispatch.registry.origin import Origin
 from jdispatch.schema import Schema
+from jdispatch.tracebacks import boundary
 
 _KINDS = ("DEF", "FRAGMENT", "IMPL")
 _defining: dict[str, "Library"] = {}
@@ -29,12 +30,16 @@ class Library:
         platform: The platform of the kernels that `impl` is given none for.
     """
 
+    @boundary
     def __init__(self, ns: str, kind: str = "DEF", platform: str | None = None) -> None:
         if not (isinstance(ns, str) and ns.isidentifier() and ns.isascii()):
             raise RegistrationError(f"a namespace is an identifier such as `mylib`, not {ns!r}")
         self.ns, self.kind, self.platform = ns, str(kind).strip().upper(), as_platform(platform)
         if self.kind not in _KINDS:
-            raise RegistrationError(f"a library's kind is one of {', '.join(_KINDS)}, not {kind!r}")
+            raise RegistrationError(
+                f"a library's kind is one of {', '.join(_KINDS)}, not {kind!r}; "
+                'a platform comes third, as in `jd.Library(ns, "IMPL", "cpu")`'
+            )
         self.origin = Origin.of_caller()
         self._closed = False
         # The undo actions by what they undo. Its identity marks the registrations as ours.
@@ -54,6 +59,7 @@ class Library:
                 self._owned = first._owned
             _defining[self.ns] = self
 
+    @boundary
     def define(
         self,
         schema_or_name: str | Schema,
@@ -73,6 +79,7 @@ class Library:
         self._owned[operator] = operator._entry.withdraw
         return operator
 
+    @boundary
     def impl(
         self,
         name: Any,
@@ -87,6 +94,10 @@ class Library:
         `kernel_name` and `options` are as in `register_kernel`. Without `fn`, returns a decorator.
         """
         self._require_open()
+        if isinstance(fn, str):
+            raise RegistrationError(
+                f"the platform comes after the kernel: `impl(name, fn, {fn!r})`"
+            )
         if fn is None:
             return functools.partial(
                 self.impl, name, platform=platform, kernel_name=kernel_name, **options
@@ -102,6 +113,7 @@ class Library:
         self._owned[operator] = operator._entry.withdraw
         return fn
 
+    @boundary
     def class_(self, cls: type) -> type:
         """Registers `cls` as `jd.classes.ns.Name` and as the schema type `ns.Name`. Returns it."""
         self._require_open("register classes")
@@ -123,7 +135,7 @@ class Library:
 
     def _require_open(self, to_do: str | None = None) -> None:
         if self._closed:
-            raise RegistrationError(f"{self!r} is closed")
+            raise RegistrationError(f"{self!r} is closed; make a new `jd.Library`")
         if to_do and self.kind == "IMPL":
             raise RegistrationError(f'an IMPL library can\'t {to_do}; use a "DEF" or a "FRAGMENT"')
 

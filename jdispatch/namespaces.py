@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jdispatch.display import Sheet, Shown
-from jdispatch.errors import NotRegisteredError
+from jdispatch.errors import ArgumentError, NotRegisteredError
 from jdispatch.operators import OPERATORS, Operator
-from jdispatch.overloads import OVERLOADS, Overloads, as_operator, not_registered
+from jdispatch.overloads import OVERLOADS, Overloads, as_operator, listing, not_registered
 from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.registry import contexts, providers
 from jdispatch.registry.entry import Entry
+from jdispatch.schema import describe
+from jdispatch.tracebacks import boundary
 
 
 def named(full_name: str) -> Operator[..., Any]:
@@ -24,6 +26,11 @@ def named(full_name: str) -> Operator[..., Any]:
             group = OVERLOADS.setdefault(namespace, {}).setdefault(short, Overloads(name))
             group._add(overload, OPERATORS[full_name])
         return OPERATORS[full_name]
+
+
+def with_namespace(name: str) -> str:
+    """What was likely meant by a name that has no `::`."""
+    return name.replace(".", "::", 1) if "." in name else f"mylib::{name}"
 
 
 def _groups(namespace: str) -> dict[str, Overloads]:
@@ -51,8 +58,7 @@ class Namespace(Shown):
         is_complete = providers.load(namespace)
         group = OVERLOADS.get(namespace, {}).get(name)
         if group is None or not group._defined:
-            known = (f"{namespace}::{other}" for other in _groups(namespace))
-            raise not_registered("operator", f"{namespace}::{name}", known)
+            raise not_registered("operator", name, _groups(namespace), f"{namespace}::")
         if is_complete:
             vars(self)[name] = group
         return group
@@ -67,10 +73,7 @@ class Namespace(Shown):
         return f"{self.__name}::{name}" in ops
 
     def _sheet(self) -> Sheet:
-        rows = [
-            (op.schema, ", ".join(op.kernels) if op.primitive else "(composite)") for op in self
-        ]
-        return Sheet(f"namespace {self.__name}", ("operator", "kernels"), rows)
+        return listing(f"namespace {self.__name}", self)
 
     def __repr__(self) -> str:
         return f"<namespace {self.__name}>"
@@ -103,6 +106,10 @@ class Namespaces(Shown):
         if name not in OVERLOADS and name not in providers.installed():
             providers.rescan()
         if not _groups(name) and name not in providers.installed():
+            if homes := [home for home, groups in list(OVERLOADS.items()) if name in groups]:
+                raise NotRegisteredError(
+                    f"there is no namespace `{name}`; the operator is `jd.ops.{homes[0]}.{name}`"
+                )
             raise not_registered("namespace", name, _namespaces())
         return vars(self).setdefault(name, _namespace(name))
 
@@ -111,19 +118,18 @@ class Namespaces(Shown):
         qualified, _, overload = name.strip().partition(".")
         namespace, separator, short = qualified.partition("::")
         if not separator:
-            raise NotRegisteredError(f'`{name}` has no namespace; write "namespace::{name}"')
+            raise NotRegisteredError(f'`{name}` has no namespace; write "{with_namespace(name)}"')
         group = getattr(getattr(self, namespace), short)
         if not overload:
             return group
-        key = "" if overload == "default" else overload
-        if key not in group._defined:
-            known = (operator.name for operator in group._defined.values())
-            raise not_registered("overload", name, known)
-        return group._defined[key]
+        defined = {key or "default": operator for key, operator in group._defined.items()}
+        if overload not in defined:
+            raise not_registered("overload", overload, defined, f"{qualified}.")
+        return defined[overload]
 
     def __contains__(self, name: str) -> bool:
         try:
-            return bool(self[name] if "::" in name else _groups(name))
+            return bool(self[name] if "::" in name else self.__getattr__(name))
         except NotRegisteredError:
             return False
 
@@ -150,14 +156,23 @@ class Namespaces(Shown):
 ops = Namespaces()
 
 
+def check_packed(taker: str, args: Any, kwargs: Any) -> None:
+    """Raises unless a call's arguments come as a tuple and a dict."""
+    if not isinstance(args, tuple | list):
+        raise ArgumentError(f"{taker} takes `args` as a tuple: write `(x,)`, not {describe(args)}")
+    if not isinstance(kwargs, Mapping | None):
+        raise ArgumentError(f"{taker} takes `kwargs` as a dict, not {describe(kwargs)}")
+
+
 def resolve(op: Any) -> Operator[..., Any]:
     """The overload that an operator, a set of overloads or a name stands for."""
     return as_operator(ops[op] if isinstance(op, str) else op)
 
 
+@boundary
 def call(name: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
     """Calls "ns::name.overload". Without an overload name, the arguments pick one."""
-    __tracebackhide__ = True
+    check_packed("call", args, kwargs)
     return ops[name](*args, **(kwargs or {}))
 
 

@@ -4,16 +4,13 @@ import dataclasses
 import functools
 import importlib
 import inspect
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import jax
 
-from jdispatch import compat
 from jdispatch.display import Sheet, Shown
 from jdispatch.errors import (
-    DispatchError,
     KernelNotFoundError,
     NotRegisteredError,
     RegistrationError,
@@ -24,10 +21,12 @@ from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.primitive.factory import make_primitive
 from jdispatch.registry import contexts
 from jdispatch.registry.entry import Entry
+from jdispatch.registry.foreign_kernel import python_function
 from jdispatch.registry.kernel import CATCH_ALL, Kernel, as_platform
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.table import Rule
 from jdispatch.schema import Role, Schema, message
+from jdispatch.tracebacks import boundary, shorten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,7 +59,7 @@ class OperatorInfo:
 
 
 class Operator(Shown, Generic[P, R]):
-    """One overload. The object stays the same when its operator is redefined."""
+    """One overload of an operator. The object stays the same when that is redefined."""
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
@@ -73,8 +72,8 @@ class Operator(Shown, Generic[P, R]):
     def _refresh(self) -> None:
         self._invoker = None
         if table := self._entry.table:
-            body = table.definition.body
-            text = getattr(getattr(body, "function", body), "__doc__", None)
+            function = python_function(table.definition.body)
+            text = function and function.__doc__
             self.__doc__ = "\n\n".join(
                 filter(None, [str(table.schema), inspect.cleandoc(text or "")])
             )
@@ -92,8 +91,8 @@ class Operator(Shown, Generic[P, R]):
     else:
 
         def __call__(self, /, *args, **kwargs):
-            invoker = self._invoker or self._ready()
             try:
+                invoker = self._invoker or self._ready()
                 try:
                     if not kwargs and len(args) <= invoker.direct_count:
                         return invoker.direct(*args)
@@ -102,17 +101,16 @@ class Operator(Shown, Generic[P, R]):
                         if program := route.programs.get(repr(route.attributes(given))):
                             return program(*route.operands(given))
                 except TypeError:
-                    pass  # The general way sees the arguments untraced, so it can say what is wrong.
+                    pass  # The general way sees the arguments untraced, and says what is wrong.
                 return invoker.call(args, kwargs)
-            except DispatchError as error:
+            except Exception as error:
                 __tracebackhide__ = True
-                compat.without_our_frames(error)
-                raise
-            except ValueError as error:
                 if is_kernel_failure(error):
                     raise jax.errors.JaxRuntimeError(str(error)) from None
+                shorten(error)
                 raise
 
+    @boundary
     def functional(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls with arrays in place of Refs. Returns the results, then the new written values."""
         return self._ready().functional(args, kwargs)
@@ -145,6 +143,14 @@ class Operator(Shown, Generic[P, R]):
     def __signature__(self) -> inspect.Signature:
         return self.schema.signature
 
+    @property
+    def __wrapped__(self) -> Any:
+        """The body, for `inspect.getsource` and `op??`."""
+        if function := python_function(self._entry.current().definition.body):
+            return function
+        raise AttributeError("__wrapped__")
+
+    @boundary
     def register_kernel(
         self,
         platform: str | None = None,
@@ -167,10 +173,11 @@ class Operator(Shown, Generic[P, R]):
         if callable(platform):
             text = "`register_kernel` needs its parentheses: write `@op.register_kernel()`"
             raise RegistrationError(message(self.schema, text))
-        options = {"name": name, "when": when, "priority": priority, "opt_in": opt_in}
+        options: dict[str, Any] = {"when": when, "priority": priority, "opt_in": opt_in}
         canonical = as_platform(platform)
-        return functools.partial(self._add_kernel, None, canonical, **options)
+        return functools.partial(self._add_kernel, None, canonical, name=name, **options)
 
+    @boundary
     def _add_kernel(
         self, owner: object, platform: str | None, fn: Any, name: str | None = None, **options: Any
     ) -> Any:
@@ -179,6 +186,7 @@ class Operator(Shown, Generic[P, R]):
         self._entry.register(kernel.name, kernel, kernel.origin, owner)
         return fn
 
+    @boundary
     def remove_kernel(self, name: str) -> None:
         self._require_kernel(name)
         self._entry.register(name, None, Origin.of_caller())
@@ -191,10 +199,12 @@ class Operator(Shown, Generic[P, R]):
                 text += ". It is a composite: `jd.explain` shows the operators that it calls"
             raise KernelNotFoundError(message(self.schema, text))
 
+    @boundary
     def register_shape_rule(self, fn: F) -> F:
         """`fn(*args)` takes and returns `jax.ShapeDtypeStruct`s in place of arrays."""
         return self._register(Rule.SHAPE, fn)
 
+    @boundary
     def register_vjp(self, fn: F) -> F:
         """`fn(cotangent, output, *args)` returns an entry for each tensor, scalar or pytree.
 
@@ -202,25 +212,29 @@ class Operator(Shown, Generic[P, R]):
         """
         return self._register(Rule.VJP, fn)
 
+    @boundary
     def register_jvp(self, fn: F) -> F:
         """`fn(tangents, output, *args)` returns the output's tangent."""
         return self._register(Rule.JVP, fn)
 
+    @boundary
     def register_vmap(self, fn: F) -> F:
         """`fn(axis_size, in_batched, *args)` returns `(out, out_batched)`. Mapped axes lead."""
         return self._register(Rule.VMAP, fn)
 
+    @boundary
     def register_sampler(self, fn: F) -> F:
         """`fn(rng, *args)` turns `jax.ShapeDtypeStruct`s into valid arguments for `autotune`."""
         return self._register(Rule.SAMPLER, fn)
 
+    @boundary
     def register_interface(self, interface: type, implementation: Any = None) -> Any:
         """Attaches an implementation of `interface`. Without one, returns a decorator."""
         if not isinstance(interface, type):
             text = f"an interface is a class, not {interface!r}"
             raise RegistrationError(message(self.schema, text))
         if implementation is None:
-            return functools.partial(self._register, interface)
+            return boundary(functools.partial(self._register, interface))
         return self._register(interface, implementation)
 
     def _register(self, slot: Rule | type, value: F) -> F:
@@ -233,7 +247,7 @@ class Operator(Shown, Generic[P, R]):
     def _sheet(self) -> Sheet:
         table = self._entry.current()
         rows = [
-            (k.name, k.platform or "any", k.kind, _conditions(k), _short(k.origin))
+            (k.name, k.platform or "any", k.kind, _conditions(k), k.origin.brief)
             for k in sorted(table.kernels.values(), key=lambda k: k.platform or "~")
         ]
         facts = {
@@ -242,8 +256,9 @@ class Operator(Shown, Generic[P, R]):
             "interfaces": (interface.__name__ for interface in table.interfaces),
         }
         notes = [f"{label}: {text}" for label, items in facts.items() if (text := ", ".join(items))]
-        if table.definition.composite:
-            notes.insert(0, f"composite, defined at {_short(table.definition.origin)}")
+        if not rows:
+            state = "composite" if table.definition.composite else "no kernel yet"
+            notes.insert(0, f"{state}, defined at {table.definition.origin.brief}")
         notes += (self.__doc__ or "").split("\n\n", 1)[1:]
         header = ("kernel", "platform", "kind", "runs", "defined at")
         return Sheet(str(table.schema), header, rows, notes)
@@ -272,7 +287,8 @@ OPERATORS: dict[str, Operator[..., Any]] = {}
 
 def _check_options(operator: str, name: Any, when: Any, priority: Any) -> None:
     if when is not None and not name:
-        raise RegistrationError(f"{operator}: a kernel with a `when` needs a `name`")
+        text = 'a kernel with a `when` needs a `name`, such as `name="large"`'
+        raise RegistrationError(f"{operator}: {text}")
     if not isinstance(name, str | None) or not isinstance(priority, int | float):
         raise RegistrationError(
             f"{operator}: a kernel's `name` is a str and its `priority` a number"
@@ -286,7 +302,3 @@ def _conditions(kernel: Kernel) -> str:
         f"at priority {kernel.priority}" if kernel.priority else "",
     ]
     return ", ".join(filter(None, parts)) or ("last" if kernel.name == CATCH_ALL else "always")
-
-
-def _short(origin: Origin) -> str:
-    return f"{os.path.basename(origin.file)}:{origin.line}"

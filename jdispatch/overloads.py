@@ -11,16 +11,26 @@ import numpy as np
 from jdispatch.display import Sheet, Shown
 from jdispatch.errors import ArgumentError, NotRegisteredError
 from jdispatch.operators import Operator
+from jdispatch.registry.entry import UNDEFINED
 from jdispatch.schema import Schema, describe
+from jdispatch.tracebacks import boundary
 
 _MAX_CHOICES = 4096
+_MOST_LISTED = 12
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
-def not_registered(noun: str, name: str, known: Iterable[str]) -> NotRegisteredError:
-    """The error for an unknown name, with the nearest of the known ones."""
-    near = " or ".join(f"`{match}`" for match in difflib.get_close_matches(name, list(known)))
-    return NotRegisteredError(f"there is no {noun} `{name}`" + (near and f"; did you mean {near}?"))
+def not_registered(
+    noun: str, name: str, known: Iterable[str], scope: str = ""
+) -> NotRegisteredError:
+    """The error for an unknown name. `scope` goes before it and before each of the `known` ones."""
+    known = list(known)
+    if near := difflib.get_close_matches(name, known):
+        advice = f"did you mean {' or '.join(f'`{scope}{match}`' for match in near)}?"
+    else:
+        advice = "import the module or run the cell that defines it"
+        advice += f". There are: {', '.join(known)}" * (0 < len(known) <= _MOST_LISTED)
+    return NotRegisteredError(f"there is no {noun} `{scope}{name}`; {advice}")
 
 
 class Overloads(Shown):
@@ -51,8 +61,8 @@ class Overloads(Shown):
             # A program that called one overload may now have to call another.
             for operator in self._defined.values():
                 operator._entry.invalidate()
-        for name in self._defined:
-            vars(self).pop(name or "default", None)
+        for name in self._defined.keys() - defined.keys():
+            del vars(self)[name or "default"]
         vars(self).update({name or "default": operator for name, operator in defined.items()})
         self._defined, self._menu, self._choices = defined, menu, {}
         self._only = next(iter(defined.values())) if len(defined) == 1 else None
@@ -73,12 +83,16 @@ class Overloads(Shown):
         if not (operator := choices.get(key)):
             if len(choices) >= _MAX_CHOICES:
                 choices.clear()
-            operator = choices[key] = choose(self._name, self._defined.values(), args, kwargs)
+            operator = choices[key] = self._choose(args, kwargs)
         return operator(*args, **kwargs)
 
+    @boundary
     def functional(self, /, *args: Any, **kwargs: Any) -> Any:
-        operator = self._only or choose(self._name, self._defined.values(), args, kwargs)
-        return operator.functional(*args, **kwargs)
+        return self._choose(args, kwargs).functional(*args, **kwargs)
+
+    @boundary
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Operator[..., Any]:
+        return self._only or choose(self._name, self._defined.values(), args, kwargs)
 
     def _sole(self) -> Operator[..., Any]:
         if operator := self._only or self._defined.get(""):
@@ -91,8 +105,9 @@ class Overloads(Shown):
             return self._only.name if self._only else self._name
         if not name.startswith("_") and hasattr(Operator, name):
             return getattr(self._sole(), name)
-        known = (f"{self._name}.{overload}" for overload in dir(self))
-        raise not_registered("overload", f"{self._name}.{name}", known)
+        if name == "__wrapped__" and self._only:
+            return self._only.__wrapped__
+        raise not_registered("overload", name, dir(self), f"{self._name}.")
 
     def __dir__(self) -> list[str]:
         public = [name for name in dir(Operator) if not name.startswith("_")]
@@ -105,8 +120,7 @@ class Overloads(Shown):
     def _sheet(self) -> Sheet:
         if self._only:
             return self._only._sheet()
-        rows = [(op.schema, ", ".join(op.kernels) or "none") for op in self._defined.values()]
-        return Sheet(self._name, ("overload", "kernels"), rows)
+        return listing(self._name, self._defined.values())
 
     def __repr__(self) -> str:
         return repr(self._only) if self._only else f"<{len(self._defined)} overloads {self._name}>"
@@ -122,6 +136,19 @@ OVERLOADS: dict[str, dict[str, Overloads]] = {}
 """By namespace, then by name."""
 
 
+def listing(title: str, operators: Iterable[Operator[..., Any]]) -> Sheet:
+    """A row for each operator. The widest column comes last, where a terminal can wrap it."""
+    rows = [
+        (
+            op.__name__,
+            "composite" if op._entry.current().definition.composite else ", ".join(op.kernels),
+            str(op.schema).removeprefix(op.name),
+        )
+        for op in operators
+    ]
+    return Sheet(title, ("operator", "kernels", "schema"), rows)
+
+
 def _of(operator: Operator[..., Any]) -> Overloads:
     namespace, _, name = operator.schema.name.partition("::")
     return OVERLOADS[namespace][name]
@@ -133,7 +160,8 @@ def as_operator(op: Any) -> Operator[..., Any]:
         return op._sole()
     if not isinstance(op, Operator):
         raise ArgumentError(
-            f"expected an operator, such as `jd.ops.ns.name`, but got {describe(op)}"
+            f"expected an operator, such as `jd.ops.ns.name`, but got {describe(op)}. Pass what "
+            "`@jd.op` returned, not a function that calls it"
         )
     return op
 
@@ -154,7 +182,7 @@ def choose(
             reason = str(error).partition("\n")[0].partition(": ")[2]
             reasons.append(f"\n  {operator.schema}\n    {reason}")
     if not fits and not reasons:
-        raise NotRegisteredError(f"{name} is no longer defined: its library was closed")
+        raise NotRegisteredError(f"{name} {UNDEFINED}")
     best = fits[min(fits)] if fits else []
     preferred = [op for op in best if op._entry.current().definition.preferred] or best
     if len(preferred) == 1:

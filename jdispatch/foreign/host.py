@@ -1,6 +1,7 @@
 """What NumPy and Numba kernels share: arrays as they lie in host memory, and making the call."""
 
 import dataclasses
+import dis
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdispatch.errors import RegistrationError
 from jdispatch.primitive.custom_call import CustomCall
 from jdispatch.registry.foreign_kernel import KernelCall
-from jdispatch.schema import NamedType
+from jdispatch.schema import NamedType, Schema, message
 
 _SCALAR = NamedType("Scalar")
 _XLA_STATUS = re.compile(
@@ -165,6 +167,28 @@ def poison(buffers: list[Any], aliases: dict[int, int], results: Sequence[Any]) 
             buffers.append(jnp.full(result.shape, _garbage(result.dtype), result.dtype))
 
 
+def check_function(maker: str, fn: Any) -> None:
+    if hasattr(fn, "register_kernel"):
+        raise RegistrationError(
+            f"`{maker}` takes a function, not {fn!r}; put `@jd.{maker}` below `@jd.op`"
+        )
+
+
+def check_outputs_kept(schema: Schema, function: Any, outputs: Sequence[str]) -> None:
+    """Raises if the function first uses an output to rebind its name, which fills nothing."""
+    code = getattr(function, "__code__", None)
+    uses = [i for i in dis.get_instructions(code) if i.opname != "MAKE_CELL"] if code else []
+    for name in outputs:
+        # Since Python 3.13, one instruction may name two variables.
+        first = (i for i in uses if name in (i.argval if type(i.argval) is tuple else [i.argval]))
+        if next((i.opname for i in first), None) in ("STORE_FAST", "STORE_DEREF"):
+            text = (
+                f"the kernel assigns to the name `{name}`, which leaves the output unwritten; "
+                f"write `{name}[...] = ` to fill it"
+            )
+            raise RegistrationError(message(schema, text))
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)
 
@@ -178,7 +202,7 @@ def failure(label: str, exception: str) -> str:
     return f"{label} raised {exception}"
 
 
-def is_kernel_failure(error: ValueError) -> bool:
+def is_kernel_failure(error: Exception) -> bool:
     """Whether this is XLA's report of a failed run, as the fast path of `jit` passes it on."""
     return type(error) is ValueError and _XLA_STATUS.match(str(error)) is not None
 

@@ -21,6 +21,7 @@ from jdispatch.primitive.custom_call import CustomCall
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.schema import Role, Schema
+from jdispatch.tracebacks import boundary
 
 Stages = Mapping[str, int]
 """The address of a handler for each stage of a call: `"execute"`, and maybe others."""
@@ -38,6 +39,7 @@ _first_loaded: dict[Path, str] = {}
 _owners: list[Any] = []
 
 
+@boundary
 def cpp_kernel(source: str | os.PathLike, symbol: str, *, flags: Iterable[str] = ()) -> Any:
     """A CPU kernel from C++ text or a file that defines the XLA FFI handler `symbol`.
 
@@ -46,11 +48,13 @@ def cpp_kernel(source: str | os.PathLike, symbol: str, *, flags: Iterable[str] =
     return CompiledKernel("cpp", "cpu", _source(native_build.CPP, source, flags), symbol)
 
 
+@boundary
 def cuda_kernel(source: str | os.PathLike, symbol: str, *, flags: Iterable[str] = ()) -> Any:
     """As `cpp_kernel`, for CUDA. It is compiled with `$NVCC` or `nvcc` when lowered for a GPU."""
     return CompiledKernel("cuda", "cuda", _source(native_build.CUDA, source, flags), symbol)
 
 
+@boundary
 def ffi_kernel(target: Any, symbol: str | None = None) -> Any:
     """A kernel from a prebuilt XLA FFI handler.
 

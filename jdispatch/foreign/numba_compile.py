@@ -23,14 +23,23 @@ _ENVIRONMENT = "_ZN08NumbaEnv"
 _ADDRESS = "numba.dynamic.globals"
 # Division by zero gives what it gives in JAX, not an exception.
 _DEFAULTS = {"fastmath": False, "boundscheck": True, "error_model": "numpy"}
+# By what Numba's message says.
+_ADVICE = {
+    "Module(<module 'jax": "Numba compiles NumPy and `math`, not JAX: write `np.` for `jnp.`.",
+    "of <class 'function'>": "Mark each function that it calls with `@jd.numba_helper`.",
+}
 _helpers: dict[str, Any] = {}
 
 
-@global_compiler_lock
 def compile_handler(
     function: Any, options: Mapping[str, Any], layout: Layout, label: str
 ) -> MachineCode:
     """`options` are those of `numba.njit`; `label` names the kernel in errors."""
+    with global_compiler_lock:
+        return _compile(function, options, layout, label)
+
+
+def _compile(function: Any, options: Mapping[str, Any], layout: Layout, label: str) -> MachineCode:
     target = registry.cpu_target
     source, own = _source(function, _DEFAULTS)
     options = {**own, **options}
@@ -49,6 +58,7 @@ def compile_handler(
         arguments = ", ".join(map(str, signature))
         has_0d_output = any(view.writable and not view.rank for view in layout.views)
         hint = "\nAn output with no axes is written as `out[()] = value`." * has_0d_output
+        hint += "".join(f"\n{advice}" for sign, advice in _ADVICE.items() if sign in str(error))
         raise RegistrationError(
             f"{label} does not compile for ({arguments}).{hint}\n{error}"
         ) from None

@@ -22,7 +22,8 @@ from jdispatch.foreign.host import HostCall, Slot
 from jdispatch.foreign.numba_layout import Constant, Group, Layout, Node, Number, Part, View
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
-from jdispatch.schema import Schema, message, split_arguments
+from jdispatch.schema import Schema, check_order, message, split_arguments
+from jdispatch.tracebacks import boundary
 
 _MOST_CHUNKS = 64
 _BYTES_A_CHUNK = 4096
@@ -30,6 +31,7 @@ _DTYPES = frozenset(map(np.dtype, "?bBhHiIqQfdFD"))
 _building = threading.RLock()
 
 
+@boundary
 def numba_kernel(
     fn: Callable[..., Any] | str | None = None,
     per_row: bool = False,
@@ -71,7 +73,9 @@ def numba_kernel(
     options = _options(fastmath=fastmath, boundscheck=boundscheck)
     allowed = None if dtypes is None else tuple(map(np.dtype, dtypes))
 
+    @boundary
     def decorate(fn: Callable[..., Any] | str) -> NumbaKernel:
+        host.check_function("numba_kernel", fn)
         return NumbaKernel(
             fn, per_row, tasks, copies, flat_batch, specialize, zeroed, options, allowed
         )
@@ -109,7 +113,7 @@ def _options(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class NumbaKernel(ForeignKernel):
     source: Any
     per_row: bool
@@ -124,6 +128,7 @@ class NumbaKernel(ForeignKernel):
     kind = "numba"
 
     def __post_init__(self) -> None:
+        self.needs_batch = self.per_row or self.flat_batch
         is_name = isinstance(self.source, str) and re.fullmatch(r"[\w.]+:\w+", self.source)
         if not is_name and self.specialize is None:
             self.function = _python_function(self.source)
@@ -135,9 +140,10 @@ class NumbaKernel(ForeignKernel):
     def check(self, schema: Schema) -> None:
         if self.function is None or schema.is_vararg:
             return
-        names = [argument.name for argument in schema.arguments]
-        names += [f"out{n or ''}" for n in range(len(schema.functional_returns))]
-        names[:0] = ["task", "n_tasks"] if self.tasks else []
+        leading = ["task", "n_tasks"] if self.tasks else []
+        inputs = [argument.name for argument in schema.arguments]
+        outputs = [f"out{n or ''}" for n in range(len(schema.functional_returns))]
+        names = [*leading, *inputs, *outputs]
         signature = inspect.signature(self.function, follow_wrapped=False)
         parameters = signature.parameters.values()
         kinds = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
@@ -147,6 +153,9 @@ class NumbaKernel(ForeignKernel):
                 f"({', '.join(names)}), but `{self.function.__name__}` takes {signature}"
             )
             raise RegistrationError(message(schema, text))
+        taken = list(signature.parameters)[len(leading) :]
+        check_order(schema, inputs, taken, "kernel")
+        host.check_outputs_kept(schema, self.function, taken[len(inputs) :])
 
     def fingerprint(self) -> str:
         source = self._resolved() if _has_numba() else self.source
@@ -160,7 +169,7 @@ class NumbaKernel(ForeignKernel):
         first = next((slot.dtype for slot in frame.inputs if not slot.is_scalar), None)
         if self.dtypes is not None and first is not None and first not in self.dtypes:
             return f"it takes {', '.join(map(str, self.dtypes))}, not {first}"
-        if (self.per_row or self.flat_batch) and (why := frame.row_refusal()):
+        if self.needs_batch and (why := frame.row_refusal()):
             return why
         if self.sums_copies and set(call.summed) & set(call.aliases.values()):
             return "its threads can't share a summed result that is also written to"

@@ -21,6 +21,7 @@ import numpy as np
 
 from jdispatch.foreign import host, xla_abi
 from jdispatch.foreign.host import Slot
+from jdispatch.schema import NUMBERS, PLAIN, describe
 
 # The address space as one buffer: indexing it is several times faster than a ctypes struct.
 _BASE = 8
@@ -48,7 +49,6 @@ _ITEM = -_BASE // 8
 
 # Handing the GIL to another thread costs about as much as sorting this many bytes.
 _BYTES_A_BLOCK = 1 << 19
-_NUMBERS = (bool, int, float, complex)
 
 plans: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
 
@@ -172,7 +172,7 @@ class Plan:
 
 def is_handle(leaf: Any) -> bool:
     """Whether an argument counts by its identity, not its value."""
-    return not isinstance(leaf, (Slot, *_NUMBERS, str, np.dtype, np.generic))
+    return not isinstance(leaf, (Slot, *PLAIN))
 
 
 def _stand_in(leaf: Any) -> Any:
@@ -227,7 +227,7 @@ def _match(value: Any, expected: Any, found: dict[int, Any]) -> None:
 
 
 def _deliver(value: Any, output: np.ndarray, index: int) -> None:
-    if type(value) in _NUMBERS and not output.ndim:
+    if type(value) in NUMBERS and not output.ndim:
         fits = np.result_type(output.dtype, value) == output.dtype
     else:
         fits = hasattr(value, "dtype") and (value.shape, value.dtype) == (
@@ -235,16 +235,21 @@ def _deliver(value: Any, output: np.ndarray, index: int) -> None:
             output.dtype,
         )
     if not fits:
-        raise _Mistake(
-            f"returned {_type_of(value)} for result {index}, which is declared {_type_of(output)}"
+        text = (
+            f"returned {_type_of(value)} for result {index}, which is declared {describe(output)}"
         )
+        if value is None:
+            text += "; return it, or take a parameter `out` and fill that"
+        elif getattr(value, "shape", None) == output.shape:
+            text += "; convert it with `.astype`"
+        raise _Mistake(text)
     output[...] = value
 
 
 def _type_of(value: Any) -> str:
     if not hasattr(value, "dtype"):
         return "None" if value is None else f"a `{type(value).__name__}`"
-    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+    return describe(value)
 
 
 def _check_filled(returned: Any, outputs: list[Any]) -> None:
@@ -266,6 +271,8 @@ def _describe(error: BaseException) -> str:
     """The exception's type and message, then the kernel's own frames."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
     summary = "".join(traceback.format_exception_only(error))
+    if "read-only" in summary:
+        summary += "Its inputs are read-only: work on a `.copy()`.\n"
     return (summary + "".join(traceback.format_list(frames))).rstrip()
 
 

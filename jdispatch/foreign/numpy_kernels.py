@@ -20,6 +20,7 @@ from jdispatch.foreign.numpy_handler import Plan
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.schema import Schema, check_signature, split_arguments
+from jdispatch.tracebacks import boundary
 
 _planning = threading.Lock()
 _in_use: weakref.WeakValueDictionary[Any, Plan] = weakref.WeakValueDictionary()
@@ -27,6 +28,7 @@ _in_use: weakref.WeakValueDictionary[Any, Plan] = weakref.WeakValueDictionary()
 _lasting: list[Plan] = []
 
 
+@boundary
 def numpy_kernel(
     fn: Callable[..., Any] | None = None, *, zeroed: bool = True, per_block: bool = False
 ) -> Any:
@@ -41,7 +43,9 @@ def numpy_kernel(
             several threads. It pays where NumPy releases the GIL.
     """
 
+    @boundary
     def decorate(fn: Callable[..., Any]) -> NumpyKernel:
+        host.check_function("numpy_kernel", fn)
         if not callable(fn):
             raise RegistrationError(f"`numpy_kernel` takes a function, not {fn!r}")
         return NumpyKernel(fn, zeroed, per_block)
@@ -54,10 +58,12 @@ class NumpyKernel(ForeignKernel):
 
     def __init__(self, function: Callable[..., Any], zeroed: bool, per_block: bool) -> None:
         self.function, self.zeroed, self.per_block = function, zeroed, per_block
+        self.needs_batch = per_block
 
     def check(self, schema: Schema) -> None:
         extra = ("out",) if self._fills_out(schema) else ()
         check_signature(schema, self.function, "kernel", extra_keywords=extra)
+        host.check_outputs_kept(schema, self.function, extra)
 
     def fingerprint(self) -> str:
         return fingerprint((self.function, self.zeroed, self.per_block))

@@ -31,6 +31,7 @@ from jdispatch.operators import OPERATORS
 from jdispatch.registry import selection, tuning
 from jdispatch.registry.kernel import CATCH_ALL
 from jdispatch.scopes import use_kernel
+from jdispatch.tracebacks import boundary
 
 _QUIET_SECONDS = 2.0
 """How long a run goes on before it shows its progress."""
@@ -74,6 +75,7 @@ class TuningReport(Shown):
     __repr__ = Shown.__str__
 
 
+@boundary
 def autotune(
     fn: Callable[..., Any],
     /,

@@ -13,6 +13,7 @@ from jdispatch.inspection.program import Block, Node, Reader, Site, device_of, o
 from jdispatch.primitive.tracing import trace_kernel
 from jdispatch.registry.interfaces import Cost
 from jdispatch.schema import split_arguments
+from jdispatch.tracebacks import boundary
 
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "pvary", "name"}
 _SELECTIONS = {"slice", "dynamic_slice", "gather", "get"}
@@ -23,6 +24,7 @@ _MOVES = {
 }  # fmt: skip
 
 
+@boundary
 def cost(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cost:
     """The work of `fn(*args, **kwargs)` on one device. Runs nothing; arrays may be abstract.
 

@@ -24,6 +24,7 @@ from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.primitive.tracing import OPAQUE, equations
 from jdispatch.registry.interfaces import Cost
 from jdispatch.registry.kernel import PLATFORMS
+from jdispatch.tracebacks import boundary
 
 _NOTES = {
     "cond": "in a branch of a `cond`, so it may not run",
@@ -76,6 +77,7 @@ class Explanation(Shown):
     __repr__ = Shown.__str__
 
 
+@boundary
 def explain(
     fn: Callable[..., Any], /, *args: Any, platform: str | None = None, **kwargs: Any
 ) -> Explanation:

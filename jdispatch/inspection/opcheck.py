@@ -18,9 +18,9 @@ from jdispatch.inspection.program import Site, device_of
 from jdispatch.inspection.recording import on_one_device, record
 from jdispatch.inspection.structure_checks import check_vmap, trait_checks
 from jdispatch.inspection.subject import Check, Failed, Outcomes, Skipped, Subject, exactly
-from jdispatch.namespaces import ops
-from jdispatch.operators import OPERATORS, Operator
-from jdispatch.overloads import Overloads, as_operator, choose
+from jdispatch.namespaces import check_packed, ops
+from jdispatch.operators import OPERATORS
+from jdispatch.overloads import Overloads, as_operator
 from jdispatch.primitive.abstract import infer, verified_shapes
 from jdispatch.primitive.avals import is_inexact
 from jdispatch.primitive.call import CALL
@@ -30,6 +30,7 @@ from jdispatch.registry import contexts, selection
 from jdispatch.registry.traits import SideEffect
 from jdispatch.schema import describe
 from jdispatch.scopes import use_kernel
+from jdispatch.tracebacks import boundary
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,6 +54,7 @@ class OpCheckReport(Shown):
     __repr__ = Shown.__str__
 
 
+@boundary
 def opcheck(
     op: Any,
     args: Sequence[Any],
@@ -71,8 +73,7 @@ def opcheck(
     Raises:
         OpCheckError: If a check fails. Its `report` has them all.
     """
-    if not isinstance(args, tuple | list):
-        raise ArgumentError(f"opcheck takes `args` as a tuple: write `(x,)`, not {describe(args)}")
+    check_packed("opcheck", args, kwargs)
     if not compat.is_eager():
         raise ArgumentError("opcheck runs kernels, so call it outside `jit`, `grad` and `vmap`")
     outcomes = Outcomes()
@@ -94,9 +95,7 @@ def _subject(
     """Raises as a call would for arguments that the schema refuses."""
     args, kwargs = jax.tree.map(lambda x: x[...] if isinstance(x, jax.Ref) else x, (args, kwargs))
     op = ops[op] if isinstance(op, str) else op
-    if isinstance(op, Overloads) and len(op.overloads) > 1:
-        op = choose(op.name, op.overloads.values(), args, kwargs)
-    operator: Operator[..., Any] = as_operator(op)
+    operator = op._choose(args, kwargs) if isinstance(op, Overloads) else as_operator(op)
     definition = operator._entry.current().definition
     values = operator._ready().binder.bind(args, kwargs)
     # A composite gets Python numbers unchanged.

@@ -14,7 +14,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
 from jdispatch import compat
-from jdispatch.errors import KernelNotFoundError
+from jdispatch.errors import ArgumentError, KernelNotFoundError
 from jdispatch.primitive import avals
 from jdispatch.primitive.call import CALL, Call, OperatorPrimitive
 from jdispatch.primitive.expansion import Target, expand
@@ -25,6 +25,7 @@ from jdispatch.registry.selection import Choice
 from jdispatch.schema import describe
 
 _ARRAYS = (jax.Array, np.ndarray, jax.Ref, jax.ShapeDtypeStruct)
+_USAGE = "Pass the function and then each argument, as in `jd.explain(f, x, y)`"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,13 +98,22 @@ def over_arrays(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Callable[..., list[Any]], list[Any]]:
     """`fn` from the arrays among its arguments to those among its results, and the former."""
+    if not callable(fn):
+        raise ArgumentError(f"expected a function, but got {describe(fn)}. {_USAGE}")
     leaves, tree = jax.tree.flatten((args, kwargs))
+    is_packed = len(args) == 1 and isinstance(args[0], tuple)
     traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
 
     def flat(*arrays: Any) -> list[Any]:
         given = dict(zip(traced, arrays))
         args, kwargs = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
-        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, _ARRAYS)]
+        try:
+            results = fn(*args, **kwargs)
+        except TypeError as error:
+            if is_packed:
+                error.add_note(f"It was given one tuple. {_USAGE}")
+            raise
+        return [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, _ARRAYS)]
 
     return flat, [leaves[index] for index in traced]
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from jdispatch.errors import NotRegisteredError, RedefinitionWarning, RegistrationError
 from jdispatch.registry import contexts
+from jdispatch.registry.interfaces import Autocast, Cost
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.table import Definition, Rule, Table
@@ -19,6 +20,11 @@ from jdispatch.schema import message
 
 Slot = str | Rule | type
 """A kernel's name, a kind of rule, or an interface."""
+
+UNDEFINED = (
+    "is no longer defined: its library was closed. Use it inside the library's `with` block, or "
+    "make the library without `with`"
+)
 
 _serials = itertools.count()
 
@@ -32,8 +38,16 @@ class Layer:
     origin: Origin
     owner: object
     """What can withdraw it; `None` for nothing."""
-    meaning: tuple[Any, ...] | None = None
-    """That of the definition that it was written for; `None` while it waits for one."""
+    written_for: Definition | None = None
+    """`None` for a definition, and while it waits for one."""
+
+    def replaces(self, other: "Layer") -> bool:
+        """Whether `other` could never be uncovered again, or is from before a reload."""
+        if other.slot is not None and other.origin.is_reloaded_at(self.origin):
+            return True
+        if other.slot != self.slot or other.owner is not self.owner:
+            return False
+        return not self.written_for or self.written_for.agrees_with(other.written_for)
 
     def __str__(self) -> str:
         if isinstance(self.slot, type):
@@ -51,7 +65,7 @@ class Entry:
         self.table: Table | None = None
         self.watchers: list[Callable[[], None]] = []
         self._layers: list[Layer] = []
-        self._traced = False
+        self.is_traced = False
 
     def __repr__(self) -> str:
         return self.name
@@ -59,68 +73,74 @@ class Entry:
     def current(self) -> Table:
         table = self.table
         if table is None:
-            raise NotRegisteredError(f"{self.name} is no longer defined: its library was closed")
+            raise NotRegisteredError(f"{self.name} {UNDEFINED}")
         return table
 
     def read(self) -> Table:
         """The table, for a use that JAX may cache: the next change invalidates what is traced."""
-        self._traced = True
+        self.is_traced = True
         return self.current()
 
-    def layer(self, slot: Slot) -> Layer | None:
-        """The registration in force for `slot`."""
-        return _in_force(self._layers).get(slot)
+    @property
+    def origins(self) -> list[Origin]:
+        return [layer.origin for layer in self._layers]
 
     def define(self, definition: Definition, owner: object = None) -> None:
         """Defines the operator, or redefines it and drops what was written for another meaning."""
         for trait in definition.traits:
             trait.verify_schema(definition.schema)
         if definition.body is not None:
-            Kernel(CATCH_ALL, definition.body, definition.origin).check(definition.schema)
+            body = Kernel(CATCH_ALL, definition.body, definition.origin)
+            body.check(definition.schema, definition.traits)
         with contexts.lock:
-            layers = [x for x in self._layers if x.slot is not None or x.owner is not owner]
-            for index, layer in enumerate(layers):
-                if layer.slot is not None and layer.meaning is None:
-                    _check(layer, definition)
-                    layers[index] = dataclasses.replace(layer, meaning=definition.meaning)
-            if self.table and self.table.definition.origin.module != definition.origin.module:
-                _warn(definition.origin, f"{self.name} was defined at {self.table.definition.origin}"
-                      " and is replaced")  # fmt: skip
-            shown = _in_force(self._layers).values() if self.table else layers
-            dropped = [
-                str(layer)
-                for layer in shown
-                if layer.slot and layer.value and layer.meaning not in (None, definition.meaning)
+            layers = [
+                layer
+                for layer in self._layers
+                if layer.slot is not None or layer.owner is not owner
+                if not layer.origin.is_reloaded_at(definition.origin)
             ]
-            if dropped:
-                _warn(definition.origin, f"{self.name} has a new body or schema, so these are "
-                      f"dropped; register them again: {', '.join(dropped)}")  # fmt: skip
+            for index, layer in enumerate(layers):
+                if layer.slot is not None and layer.written_for is None:
+                    layers[index] = _adopted(layer, definition)
+                elif definition.agrees_with(layer.written_for):
+                    layers[index] = dataclasses.replace(layer, written_for=definition)
+            self._warn_of_losses(definition, layers)
             layers.append(Layer(None, definition, definition.origin, owner))
-            definitions = [layer.value for layer in layers if layer.slot is None]
+            definitions = [layer.value for layer in reversed(layers) if layer.slot is None]
             self._commit(
                 [
                     layer
                     for layer in layers
-                    if layer.slot is None or any(layer.meaning == d.meaning for d in definitions)
+                    if layer.slot is None
+                    or any(known.agrees_with(layer.written_for) for known in definitions)
                 ]
             )
+
+    def _warn_of_losses(self, definition: Definition, layers: list[Layer]) -> None:
+        origin = definition.origin
+        before = self.table.definition.origin if self.table else origin
+        if before.module != origin.module:
+            _warn(origin, f"{self.name} was defined at {before} and is replaced")
+        dropped = [
+            str(layer)
+            for layer in _in_force(self._layers).values()
+            if layer in layers and not definition.agrees_with(layer.written_for)
+            if not (layer.origin.file == before.file and layer.origin.is_repeated_after(origin))
+        ]
+        if dropped:
+            text = "has a new body or schema, so these are dropped; register them again"
+            _warn(origin, f"{self.name} {text}: {', '.join(dropped)}")
 
     def register(self, slot: Slot, value: Any, origin: Origin, owner: object = None) -> None:
         """Puts a kernel, rule or interface in `slot`. It may come before the definition."""
         with contexts.lock:
-            definition = self.table.definition if self.table else None
-            layer = Layer(slot, value, origin, owner, definition.meaning if definition else None)
-            if definition and value is not None:
-                _check(layer, definition)
-            old = self.layer(slot)
+            layer = Layer(slot, value, origin, owner)
+            if self.table:
+                layer = _adopted(layer, self.table.definition)
+            old = _in_force(self._layers).get(slot)
             if isinstance(value, Kernel) and old and old.origin.module != origin.module:
                 _warn(origin, f"{self.name}: {old} is replaced from another module")
-            kept = [
-                other
-                for other in self._layers
-                if (other.slot, other.owner, other.meaning) != (slot, owner, layer.meaning)
-            ]
-            self._commit([*kept, layer])
+            self._commit([*(other for other in self._layers if not layer.replaces(other)), layer])
 
     def withdraw(self, owner: object) -> None:
         """Undoes all that `owner` registered."""
@@ -139,8 +159,8 @@ class Entry:
 
     def invalidate(self) -> None:
         """Makes all that may have traced this operator trace again."""
-        if self._traced:
-            self._traced = False
+        if self.is_traced:
+            self.is_traced = False
             contexts.invalidate_traces()
 
 
@@ -157,7 +177,9 @@ def _in_force(layers: list[Layer]) -> dict[Slot, Layer]:
             if definition.body is not None and not definition.composite:
                 kernel = Kernel(CATCH_ALL, definition.body, layer.origin)
                 found[CATCH_ALL] = Layer(CATCH_ALL, kernel, layer.origin, layer.owner)
-        elif layer.slot is not None and (not definition or layer.meaning == definition.meaning):
+        elif layer.slot is not None and (
+            not definition or definition.agrees_with(layer.written_for)
+        ):
             found.pop(layer.slot, None)
             if layer.value is not None:
                 found[layer.slot] = layer
@@ -176,6 +198,17 @@ def _table(layers: list[Layer]) -> Table | None:
     return Table(definition, of_kind(str), of_kind(Rule), of_kind(type))
 
 
+def _adopted(layer: Layer, definition: Definition) -> Layer:
+    """The layer as one written for `definition`, which it must fit."""
+    if layer.value is not None:
+        _check(layer, definition)
+    # The meaning is taken now, before a helper can change under the body. That takes time, and
+    # can wait for what computes no values and so can't hide a fix.
+    if layer.slot not in (Autocast, Cost):
+        definition.meaning  # noqa: B018
+    return dataclasses.replace(layer, written_for=definition)
+
+
 def _check(layer: Layer, definition: Definition) -> None:
     schema, slot = definition.schema, layer.slot
     if isinstance(slot, type):
@@ -187,7 +220,7 @@ def _check(layer: Layer, definition: Definition) -> None:
     elif isinstance(slot, Rule):
         slot.check(schema, layer.value)
     else:
-        layer.value.check(schema)
+        layer.value.check(schema, definition.traits)
 
 
 def _warn(origin: Origin, text: str) -> None:

@@ -160,6 +160,21 @@ class _Walk:
         return package not in self._read and _is_installed(package)
 
 
+class Reach(_Walk):
+    """A walk that keeps to code and plain constants, so it is quick whatever data is in scope."""
+
+    def __init__(self, root: Any) -> None:
+        super().__init__(root)
+        self.functions: list[types.FunctionType] = []
+        """Those that `digest` came across."""
+
+    def _describe(self, value: Any) -> tuple[str, Iterable[Any]]:
+        if type(value) is types.FunctionType:
+            self.functions.append(value)
+        is_followed = callable(value) or type(value) in (*_ATOMS, int, tuple, types.CodeType)
+        return super()._describe(value) if is_followed else ("data", ())
+
+
 def _rank(item: Any) -> str:
     """Orders a set's items in the same way in every process, without following a way back to it."""
     if isinstance(item, tuple):

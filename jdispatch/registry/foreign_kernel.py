@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
+from jdispatch.errors import ArgumentError
 from jdispatch.schema import Schema
 
 
@@ -48,6 +49,8 @@ class ForeignKernel(abc.ABC):
     """Where it can run; `None` leaves that to its registration."""
     function: Any = None
     """The Python function behind it, if any. It supplies the docstring and the annotations."""
+    needs_batch: bool = False
+    """Whether it works on parts of the batch axes."""
 
     @abc.abstractmethod
     def check(self, schema: Schema) -> None:
@@ -64,3 +67,18 @@ class ForeignKernel(abc.ABC):
     def refusal(self, call: KernelCall) -> str | None:
         """Why this kernel must be passed over for `call`, if it must. Compiles nothing."""
         return None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ArgumentError(
+            f"{self!r} can't be called on its own. Register it on an operator with "
+            "`register_kernel` or `jd.op`, and call that; `jd.use_kernel` picks the kernel"
+        )
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", None)
+        return f"<{self.kind} kernel {name}>" if name else f"<{self.kind} kernel>"
+
+
+def python_function(kernel: Any) -> Any:
+    """The function behind a kernel of any kind; `None` if it has none."""
+    return kernel.function if isinstance(kernel, ForeignKernel) else kernel

@@ -1,12 +1,13 @@
 """One implementation of an operator, and the calls that it offers to take."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jdispatch.errors import RegistrationError
 from jdispatch.registry.foreign_kernel import ForeignKernel
 from jdispatch.registry.origin import Origin
+from jdispatch.registry.traits import Batched, Trait
 from jdispatch.schema import Schema, check_signature, message
 
 CATCH_ALL = "default"
@@ -27,7 +28,10 @@ def as_platform(platform: str | None) -> str | None:
     canonical = str(platform).strip().lower()
     if canonical not in PLATFORMS:
         known = ", ".join(map(repr, PLATFORMS))
-        raise RegistrationError(f"unknown platform {platform!r}; use {known}, or None for any")
+        text = f"unknown platform {platform!r}; use {known}, or None for any"
+        if canonical in ("numpy", "numba", "cpp"):
+            text += f'. A kernel in that language takes "cpu" and `jd.{canonical}_kernel`'
+        raise RegistrationError(text)
     return canonical
 
 
@@ -55,7 +59,7 @@ class Kernel:
         able = self.fn.platforms if isinstance(self.fn, ForeignKernel) else None
         return registered and (able is None or platform in able)
 
-    def check(self, schema: Schema) -> None:
+    def check(self, schema: Schema, traits: Sequence[Trait]) -> None:
         """Raises `RegistrationError` if this kernel can never serve `schema`."""
         if self.name == CATCH_ALL and (self.platform or self.when or self.opt_in):
             text = (
@@ -64,10 +68,21 @@ class Kernel:
             )
             raise RegistrationError(message(schema, text))
         if self.platform and not any(map(self.runs_on, PLATFORMS[self.platform])):
-            text = f"a {self.kind} kernel can't run on {self.platform}"
+            able = " or ".join(f'"{name}"' for name in getattr(self.fn, "platforms", ()))
+            text = f"a {self.kind} kernel can't run on {self.platform}; register it for {able}"
             raise RegistrationError(message(schema, text))
         if isinstance(self.fn, ForeignKernel):
             self.fn.check(schema)
+            if self.fn.needs_batch and not any(isinstance(trait, Batched) for trait in traits):
+                text = (
+                    f"kernel `{self.name}` works row by row, which needs the trait `Batched` or "
+                    "`Elementwise`; if the rows are independent, define the operator with "
+                    "`traits=[jd.traits.Batched]`"
+                )
+                raise RegistrationError(message(schema, text))
+        elif hasattr(self.fn, "py_func"):
+            text = "JAX can't trace a function that Numba compiles; wrap it in `jd.numba_kernel`"
+            raise RegistrationError(message(schema, text))
         else:
             check_signature(schema, self.fn, "kernel")
         if self.when is not None:

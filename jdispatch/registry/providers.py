@@ -28,7 +28,12 @@ def load(namespace: str) -> bool:
     """Imports the namespace's modules. Returns False if this thread is in the middle of that."""
     if namespace in _loaded:
         return True
-    modules = [importlib.import_module(name) for name in installed().get(namespace, ())]
+    names = installed().get(namespace, ())
+    try:
+        modules = [importlib.import_module(name) for name in names]
+    except Exception as error:
+        error.add_note(f"while loading the namespace `{namespace}` from {', '.join(names)}")
+        raise
     if any(getattr(module.__spec__, "_initializing", False) for module in modules):
         return False
     _loaded.add(namespace)

@@ -38,6 +38,12 @@ def refusal(kernel: Kernel, call: KernelCall) -> str | None:
                 return "its `when` says no"
         except InconclusiveDimensionOperation:
             return "its `when` can't be decided for symbolic shapes"
+        except Exception as error:
+            error.add_note(
+                f"in the `when` of {call.schema.full_name}'s kernel `{kernel.name}`, which gets "
+                "each array's `shape`, `dtype`, `size` and `ndim`, but not its values"
+            )
+            raise
     if isinstance(kernel.fn, ForeignKernel):
         return kernel.fn.refusal(dataclasses.replace(call, kernel_name=kernel.name))
     return None

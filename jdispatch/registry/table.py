@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from jdispatch.errors import RegistrationError
 from jdispatch.registry.fingerprint import fingerprint
-from jdispatch.registry.foreign_kernel import ForeignKernel
+from jdispatch.registry.foreign_kernel import ForeignKernel, python_function
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.traits import Trait
-from jdispatch.schema import Schema, check_signature
+from jdispatch.schema import Schema, check_signature, message
 
 T = TypeVar("T", bound=Trait)
 
@@ -29,8 +30,15 @@ class Rule(enum.Enum):
         return self.value[0]
 
     def check(self, schema: Schema, fn: Callable[..., Any]) -> None:
+        if isinstance(fn, ForeignKernel):
+            text = (
+                f"JAX traces a {self}, so it can't be a {fn.kind} kernel. Make that the kernel of "
+                "an operator of its own, and call this operator from the rule"
+            )
+            raise RegistrationError(message(schema, text))
         optional = ("needs_grad",) if self is Rule.VJP else ()
-        check_signature(schema, fn, *self.value, optional)
+        title, leading = self.value
+        check_signature(schema, fn, title, leading, optional)
 
 
 def code_digest(fn: Any) -> str:
@@ -50,8 +58,12 @@ class Definition:
 
     @functools.cached_property
     def meaning(self) -> tuple[Any, ...]:
-        """Equal for two definitions if kernels and rules written for one hold for the other."""
+        """As it was when first asked for: the body's helpers may have been replaced since."""
         return self.schema, self.composite, self.body and code_digest(self.body)
+
+    def agrees_with(self, other: "Definition | None") -> bool:
+        """Whether kernels and rules written for one hold for the other."""
+        return other is self or (other is not None and other.meaning == self.meaning)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,6 +83,14 @@ class Table:
         """The catch-all kernel, if JAX can trace it."""
         kernel = self.kernels.get(CATCH_ALL)
         return None if kernel is None or kernel.is_foreign else kernel
+
+    @property
+    def functions(self) -> list[Any]:
+        """The Python code of its body, kernels and rules."""
+        kernels = self.kernels.values()
+        parts = [self.definition.body, *self.rules.values()]
+        parts += [part for kernel in kernels for part in (kernel.fn, kernel.when)]
+        return [python_function(part) for part in parts]
 
     def trait(self, kind: type[T]) -> T | None:
         return next((t for t in self.definition.traits if isinstance(t, kind)), None)

@@ -134,7 +134,10 @@ def as_trait(trait: Any) -> Trait:
     """A trait, given it or its class."""
     instance = trait() if isinstance(trait, type) and issubclass(trait, Trait) else trait
     if not isinstance(instance, Trait):
-        raise RegistrationError(f"{trait!r} is not a trait; subclass `jd.traits.Trait`")
+        known = ", ".join(f"`jd.traits.{name}`" for name in __all__ if name != "Trait")
+        raise RegistrationError(
+            f"{trait!r} is not a trait; `traits` takes {known} and subclasses of `jd.traits.Trait`"
+        )
     return instance
 
 

@@ -14,16 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jdispatch.cache_dir import cache_dir
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.registry.kernel import Kernel
 from jdispatch.registry.table import code_digest
+from jdispatch.schema import PLAIN, describe
 
 VERSION = 1
-_PLAIN = (int, float, complex, str, np.dtype, np.generic)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,5 +185,5 @@ def _arguments(call: KernelCall) -> str:
 
 def _text(leaf: Any) -> str:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return f"{leaf.dtype}{list(leaf.shape)}".replace(" ", "")
-    return repr(leaf) if isinstance(leaf, _PLAIN) else type(leaf).__qualname__
+        return describe(leaf)
+    return repr(leaf) if isinstance(leaf, PLAIN) else type(leaf).__qualname__

@@ -1,8 +1,8 @@
 """Schemas: the language, argument binding, shapes, and inference from annotations."""
 
-from jdispatch.schema.binding import Binder, check_signature, split_arguments
+from jdispatch.schema.binding import Binder, check_order, check_signature, split_arguments
 from jdispatch.schema.dims import Axis, Run
-from jdispatch.schema.dtypes import admit
+from jdispatch.schema.dtypes import NUMBERS, PLAIN, admit
 from jdispatch.schema.inference import schema_from_function
 from jdispatch.schema.messages import describe, message
 from jdispatch.schema.model import Argument, Schema
@@ -22,6 +22,8 @@ from jdispatch.schema.types import (
 )
 
 __all__ = [
+    "NUMBERS",
+    "PLAIN",
     "Alias",
     "Argument",
     "Axis",
@@ -39,6 +41,7 @@ __all__ = [
     "TupleType",
     "Type",
     "admit",
+    "check_order",
     "check_signature",
     "describe",
     "message",

@@ -173,4 +173,18 @@ def check_signature(
             f"arguments: {error}\n  it takes  {signature}\n"
             f"  it needs  ({', '.join(wanted).removesuffix('*').removesuffix(', ')})"
         )
+        if role == "kernel" and "out" in signature.parameters.keys() - {*wanted}:
+            text += "\n  To fill `out`, put `@jd.numpy_kernel` or `@jd.numba_kernel` right above it"
         raise RegistrationError(message(schema, text)) from None
+    check_order(schema, names, list(signature.parameters)[len(leading) :], role)
+
+
+def check_order(schema: Schema, names: Sequence[str], taken: Sequence[str], role: str) -> None:
+    """Raises if the parameters `taken` start with the arguments' `names` in another order."""
+    taken = taken[: len(names)]
+    if list(taken) != list(names) and sorted(taken) == sorted(names):
+        text = (
+            f"the {role} takes ({', '.join(taken)}), but gets its arguments by position, in the "
+            f"schema's order; write ({', '.join(names)})"
+        )
+        raise RegistrationError(message(schema, text))

@@ -1,5 +1,6 @@
 """Checks a value against a type and puts it in canonical form."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -29,6 +30,10 @@ _KNOWN_DTYPES = frozenset(DTYPES.values())
 _STATIC_HINT = (
     "it is static, so its value must be known while tracing. Declare it `Scalar` (or `Tensor`) "
     "to trace it, or pass a Python value, for example through `jax.jit`'s `static_argnames`"
+)
+_FUNCTION_HINT = (
+    "this calls the operator. To give it a kernel, decorate the function with "
+    "`@op.register_kernel()`, or with `@jd.op(schema)` in place of `define`"
 )
 
 
@@ -69,6 +74,8 @@ def _tensor(value: Any) -> Any:
         return value
     if getattr(type(value), "__jax_array__", None):  # a Flax parameter, for one
         return _tensor(value.__jax_array__())
+    if inspect.isfunction(value):
+        raise Mismatch(value, _FUNCTION_HINT)
     convertible = isinstance(value, list | tuple) or hasattr(value, "__array__")
     raise Mismatch(value, "convert it with `jnp.asarray`" if convertible else "")
 

@@ -35,6 +35,8 @@ DTYPES: dict[str, np.dtype] = {
 TENSOR_NAMES = frozenset({"Tensor", *FAMILIES, *DTYPES})
 
 NUMBERS = (bool, int, float, complex)
+PLAIN = (*NUMBERS, str, np.dtype, np.generic)
+"""Static values that count by value, and that their `repr` identifies."""
 JAX_ARRAYS = (jax.ShapeDtypeStruct, jax.core.Tracer, jax.Array, jax.Ref, jax.core.ShapedArray)
 _ARRAYS = (*JAX_ARRAYS, np.ndarray, np.generic)
 

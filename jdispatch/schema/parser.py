@@ -14,6 +14,7 @@ from jdispatch.schema.dims import Arithmetic, Axis, names_in
 from jdispatch.schema.messages import describe
 from jdispatch.schema.model import Schema
 from jdispatch.schema.types import TensorType, kind_name, required
+from jdispatch.tracebacks import boundary
 
 if TYPE_CHECKING:
     import lark
@@ -105,7 +106,9 @@ def _syntax_fault(error: lark.UnexpectedInput, text: str) -> Fault:
     hint = None
     if word and text.rfind("<", 0, position) > text.rfind(">", 0, position):
         hint = _SHAPE_HINTS.get(word[0])
-    elif word and word[0] == ":":
+    elif word and "RSQB" in accepted and text[:position].rstrip().endswith("["):
+        hint = "a shape stands in angle brackets, as in `Float<*b n>`"
+    elif word and (word[0] == ":" or expected == _EXPECTED["NAME"]):
         hint = "a schema reads `namespace::name(Type name, ...) -> Type`"
     elif word and word[0] in "\"'" and "WORD" in accepted:
         hint = "this string is not closed"
@@ -141,6 +144,7 @@ def _parse(text: str) -> Schema:
     return schema
 
 
+@boundary
 def parse_schema(text: str) -> Schema:
     """Parses a schema such as `"demo::scale(Float<*b n> x, float by=2.0) -> Float<*b n>"`."""
     if not isinstance(text, str):

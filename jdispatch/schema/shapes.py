@@ -298,7 +298,10 @@ class Shapes:
             try:
                 result = converter(declared.type, resolve_class)(result)
             except Mismatch as mismatch:
-                mismatch.hint = ""  # Hints speak to a caller.
+                # The usual hints speak to a caller.
+                mismatch.hint = "is a `return` missing?" if result is None else ""
+                if isinstance(result, tuple) and isinstance(declared.type, TensorType):
+                    mismatch.hint = "declare several results as `-> (Tensor, Tensor)`"
                 text = explain_mismatch(f"{name} of {source}", declared, mismatch)
                 raise ShapeError(message(schema, text)) from None
             if position in written:

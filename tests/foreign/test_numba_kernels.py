@@ -54,9 +54,8 @@ def test_elementwise(ns):
 
 
 def test_rows_need_the_trait(ns):
-    op = operator(ns, UNARY, jd.numba_kernel(lambda x, out: None, per_row=True), None)
-    with pytest.raises(jd.KernelNotFoundError, match="needs the trait `Batched`"):
-        op(X)
+    with pytest.raises(jd.RegistrationError, match="needs the trait `Batched`"):
+        operator(ns, UNARY, jd.numba_kernel(lambda x, out: None, per_row=True), None)
 
 
 def column_sums_by_row(x, total):
