@@ -262,16 +262,20 @@ def stream(typing: Any, array: Any, position: Any, value: Any) -> Any:
     return types.none(array, types.intp, Vector(array.dtype)), generate
 
 
+def emit_prefetch(builder: Any, address: Any, into_first_cache: bool = True) -> None:
+    address = builder.bitcast(address, ir.IntType(8).as_pointer())
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for_reading, locality, as_data = _INT32(0), _INT32(2 + into_first_cache), _INT32(1)
+    builder.call(function, [address, for_reading, locality, as_data])
+
+
 @intrinsic
 def prefetch(typing: Any, array: Any, position: Any) -> Any:
     """Starts to fetch the cache line at `position`. Harmless outside the array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments, ir.IntType(8))
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for_reading, into_every_cache, as_data = _INT32(0), _INT32(3), _INT32(1)
-        builder.call(function, [address, for_reading, into_every_cache, as_data])
+        emit_prefetch(builder, _address(context, builder, signature, arguments, ir.IntType(8)))
 
     return types.none(array, types.intp), generate
 

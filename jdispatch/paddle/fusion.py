@@ -12,16 +12,10 @@ import jax
 import jax.numpy as jnp
 
 import jdispatch as jd
+from jdispatch.importing import ACTIVATIONS, Epilogue
 from jdispatch.legacy import KernelSignature, OpDescription
 from jdispatch.paddle.operators import mapping
 
-# Each activation as `phi::fused_conv2d` takes it: the bounds to clip to, and whether to gate.
-_IDENTITY = (-math.inf, math.inf), False
-_ACTIVATIONS = {
-    "relu": ((0.0, math.inf), False),
-    "relu6": ((0.0, 6.0), False),
-    "hardswish": ((-math.inf, math.inf), True),
-}
 # Operators that are affine in their first input, and those that are also in their second.
 _AFFINE = ("add", "subtract", "multiply", "divide", "scale", "batch_norm", "dropout", "assign")
 _AFFINE_IN_EITHER = ("add", "subtract", "multiply")
@@ -53,9 +47,7 @@ class Convolution:
     """The block of pixels that a transposed convolution makes of each pixel."""
     earlier_spread: tuple[int, int] = (1, 1)
     """That of the transposed convolution before, whose blocks still lie along the rows of `x`."""
-    before: tuple[_Affine, ...] = ()
-    activation: tuple[tuple[float, float], bool] | None = None
-    after: tuple[_Affine, ...] = ()
+    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
 
     @classmethod
     def start(
@@ -95,8 +87,8 @@ class Convolution:
         slots = signature.inputs[: 2 if kind in _AFFINE_IN_EITHER else 1]
         if all(op.inputs.get(slot) != (name,) for slot in slots):
             return None
-        if kind in _ACTIVATIONS and self.activation is None:
-            return dataclasses.replace(self, activation=_ACTIVATIONS[kind])
+        if kind in ACTIVATIONS and (longer := self.epilogue.activated(ACTIVATIONS[kind])):
+            return dataclasses.replace(self, epilogue=longer)
         if kind not in _AFFINE or op.attributes.get("data_layout", "NCHW") != "NCHW":
             return None
         step = _Affine(op, name, others)
@@ -104,9 +96,7 @@ class Convolution:
         result = jax.eval_shape(lambda value: step(value), probe)
         if (result.shape, result.dtype) != (probe.shape, probe.dtype):
             return None
-        if self.activation is None:
-            return dataclasses.replace(self, before=(*self.before, step))
-        return dataclasses.replace(self, after=(*self.after, step))
+        return dataclasses.replace(self, epilogue=self.epilogue.then(step))
 
     def reading(self, source: "Convolution") -> "Convolution":
         """This, given that `x` is the result of `source`.
@@ -133,19 +123,6 @@ class Convolution:
 
     def _blocks(self) -> jax.Array:
         """The result, with each block of a transposed convolution still in one pixel."""
-        affine = jnp.concatenate([*self._folded(self.before), *self._folded(self.after)])
-        affine = jnp.tile(affine.reshape(4, -1), (1, math.prod(self.spread)))
-        activation = self.activation or _IDENTITY
-        return jd.ops.phi.fused_conv2d(self.x, self.filter, affine, *self.settings, *activation)
-
-    def _folded(self, steps: tuple[_Affine, ...]) -> tuple[jax.Array, jax.Array]:
-        """The gain and the shift of `steps` in a row: their slope and their value at zero."""
-
-        def chain(value: jax.Array) -> jax.Array:
-            for step in steps:
-                value = step(value)
-            return value
-
-        zeros, ones = (jnp.full(self._per_channel, n, jnp.float32) for n in (0, 1))
-        shift, gain = jax.jvp(chain, (zeros,), (ones,))
-        return gain, shift
+        affine, activation = self.epilogue.folded(self._per_channel)
+        affine = jnp.tile(affine, (1, math.prod(self.spread)))
+        return jd.ops.nn.fused_conv2d(self.x, self.filter, affine, *self.settings, *activation)

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 import jdispatch as jd
 from jdispatch.legacy import UnsupportedError
 from jdispatch.torch.builtins import BUILTINS, IGNORED
+from jdispatch.torch.chains import fuse
 from jdispatch.torch.decomposition import counterparts, name_of
 from jdispatch.torch.graph import Graph, Step, Variable
 from jdispatch.torch.mutation import call_functionally, is_plain_view
@@ -67,7 +68,7 @@ class Reader:
                 arguments = tuple(convert(args)), convert(kwargs)
                 steps.append(Step(Variable(node.name), kind, fn, *arguments, "".join(paths[-1:])))
         inputs = tuple(map(convert, module.graph.find_nodes(op="placeholder")))
-        return Graph(inputs, tuple(steps), convert(module.graph.output_node().args[0]))
+        return fuse(Graph(inputs, tuple(steps), convert(module.graph.output_node().args[0])))
 
     def _call(self, node: Any) -> tuple[str, Any, Sequence[Any], Mapping[str, Any]]:
         target = node.target

@@ -1,3 +1,12 @@
 """The `nn` namespace: neural-network operators with tuned kernels."""
 
-from . import attention, depthwise, embedding, losses, nms, normalization, pooling  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    depthwise,
+    embedding,
+    fused,
+    losses,
+    nms,
+    normalization,
+    pooling,
+)

@@ -21,7 +21,7 @@ from ._strips import store_strip, strip_loader, strip_multiplier
 from ._window import Ints, axis_setting
 
 Kernel = Callable[..., None]
-STRIP = 8
+STRIP = 4
 # The weight gradient moves its running sums to float64 this often, so long sums stay accurate.
 PIXELS_A_FLUSH = 1024
 

@@ -3,13 +3,12 @@
 Arguments keep the names and the defaults that they have in a saved program.
 """
 
-from . import activation, arithmetic, convolution, fused, manipulation, norm, pooling, sparse
+from . import activation, arithmetic, convolution, manipulation, norm, pooling, sparse
 
 __all__ = [
     "activation",
     "arithmetic",
     "convolution",
-    "fused",
     "manipulation",
     "norm",
     "pooling",

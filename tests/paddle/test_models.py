@@ -65,7 +65,7 @@ def test_every_convolution_of_the_detector_is_fused(models):
     prefix, inputs, _ = models["detection"]
     apply, params = paddle.load(prefix)
     calls = {call.op for call in jd.explain(apply, params, *inputs).calls}
-    assert "phi::fused_conv2d" in calls
+    assert "nn::fused_conv2d" in calls
     assert "aten::convolution" not in calls
 
 

@@ -1,4 +1,4 @@
-"""The Numba kernel of `phi::fused_conv2d`, dense or depthwise.
+"""The Numba kernel of `nn::fused_conv2d`, dense or depthwise.
 
 A unit of work is one panel of output channels over a share of the rows. It transposes its own
 weights, and copies bands of the input into a padded buffer, so that no tile meets a border.
@@ -10,53 +10,16 @@ import numpy as np
 
 import jdispatch as jd
 
-from .._simd import LANES, load_first, splat, store
+from .._simd import LANES, load_first, store
 from .._tuning import share
-from ..nn._tiles import transpose
 from ._fused_tile import HALF, PANEL, PIXELS, tile
+from ._panels import aligned, pack, row_parts, upcoming, zero
 
 Ints = Sequence[int]
 # Transposing a panel's weights costs what a few pixels do, so a unit should have many more.
 UNIT_PIXELS = 128
 # A band of this many numbers stays in the second-level cache.
 BAND = 1 << 16
-
-
-@jd.numba_helper
-def aligned(size: int) -> np.ndarray:
-    memory = np.empty(size + LANES, np.float32)
-    skip = -np.intp(memory.ctypes.data) // 4 % LANES
-    return memory[skip : skip + size]
-
-
-@jd.numba_helper
-def row_parts(n_tasks: int, rows: int, row_pixels: int) -> int:
-    """Into how many shares the rows are cut. Tasks beyond that number divide the panels."""
-    parts = n_tasks
-    while parts > 1 and (parts > rows or parts * UNIT_PIXELS > rows * row_pixels):
-        parts //= 2
-    return parts
-
-
-@jd.numba_helper(inline=True)
-def _zero(array: np.ndarray, start: int, stop: int) -> None:
-    """May also zero the rest of the last vector."""
-    for position in range(start, stop, LANES):
-        store(array, position, splat(array, 0))
-
-
-@jd.numba_helper
-def pack(
-    weights: np.ndarray, filter: np.ndarray, affine: np.ndarray, first: int, width: int
-) -> None:
-    """A row of `weights` for each term, then for each row of `affine`, from channel `first` on."""
-    terms = filter.size // filter.shape[0]
-    if width < PANEL:
-        _zero(weights, 0, (terms + 4) * PANEL)
-    transpose((weights, 0, PANEL), (filter.reshape(-1), first * terms, terms), width, terms)
-    for row in range(4):
-        for channel in range(width):
-            weights[(terms + row) * PANEL + channel] = affine[row, first + channel]
 
 
 @jd.numba_helper
@@ -72,14 +35,14 @@ def _stage_row(
 ) -> None:
     """Fills `band[at:end]` with `count` channels of a row of `x`, after `left` pixels of zeros."""
     columns, channels = x.shape[-2:]
-    _zero(band, at, at + left * pitch)
+    zero(band, at, at + left * pitch)
     at += left * pitch
     runs, run = (1, columns * channels) if pitch == channels == count else (columns, count)
     for column in range(runs):
         for done in range(0, run, LANES):
             value = load_first(x, start + column * channels + done, run - done, 0)
             store(band, at + column * pitch + done, value)
-    _zero(band, at + columns * pitch, end)
+    zero(band, at + columns * pitch, end)
 
 
 def convolve(
@@ -99,6 +62,8 @@ def convolve(
     pitch = channels
     if depthwise:
         pitch = HALF if channels <= HALF else min(-(-channels // LANES) * LANES, PANEL)
+    elif staged and channels % 64 == 0:
+        pitch += LANES  # Or the pixels under a tile would share a few of the cache's sets.
     row_pitch = (width + paddings[2] + paddings[3]) * pitch
     reach = (window_height - 1) * dilations[0] + 1
     band_rows = min(max((BAND // row_pitch - reach) // strides[0] + 1, reach), out_height)
@@ -114,12 +79,17 @@ def convolve(
             for channel in range(depth):
                 offsets[(channel * window_height + i) * window_width + j] = place + channel
 
+    flat_filter = filter.reshape(-1)
     rows = out.size // (out_width * out_channels)
-    panels, parts = -(-out_channels // PANEL), row_parts(n_tasks, rows, out_width)
+    panels, parts = (
+        -(-out_channels // PANEL),
+        row_parts(n_tasks, rows, -(-UNIT_PIXELS // out_width)),
+    )
     for unit in range(*share(task, n_tasks, parts * panels)):
         first = unit % panels * PANEL
         count = min(PANEL, out_channels - first)
-        pack(weights, filter, affine, first, count)
+        pack(weights, flat_filter, True, affine, first)
+        turn = 0
         row, stop = share(unit // panels, parts, rows)
         while row < stop:
             image, top = divmod(row, out_height)
@@ -131,7 +101,7 @@ def convolve(
                     wanted = count if depthwise else channels
                     _stage_row(band, at, at + row_pitch, x, start, paddings[2], wanted, pitch)
                 else:
-                    _zero(band, at, at + row_pitch)
+                    zero(band, at, at + row_pitch)
             for i in range(taken):
                 image, top = divmod(row + i, out_height)
                 source_row = i * strides[0] if staged else image * height + top * strides[0]
@@ -150,8 +120,10 @@ def convolve(
                     above = paddings[0] - row % out_height * strides[0]
                     start = max(above - lower * strides[0], 0) * window_width
                     end = min((height + above - upper * strides[0]) * window_width, end)
+                ahead = upcoming(flat_filter, True, out_channels, first + PANEL, turn)
                 tile(
-                    source, starts, pixel, offsets, weights, depthwise, activation, out, position,
-                    out_channels, pixels - pixel, count, start, end,
+                    source, starts, pixel, offsets, weights, depthwise, activation, band[:0], ahead,
+                    out, position, out_channels, pixels - pixel, count, start, end,
                 )  # fmt: skip
+                turn += 1
             row += taken

@@ -1,4 +1,4 @@
-"""The innermost loop of `phi::fused_conv2d`: a few pixels by a panel of channels, in registers.
+"""The innermost loop of the fused operators: a few pixels by a panel of channels, in registers.
 
 Importing this imports Numba.
 """
@@ -11,31 +11,42 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .._simd import HAS_AVX512, LANES, emit_fma, emit_indices, emit_store_first
+from .._simd import (
+    HAS_AVX512,
+    LANES,
+    emit_fma,
+    emit_indices,
+    emit_load_first,
+    emit_prefetch,
+    emit_store_first,
+)
 
 HALF = LANES // 2
 # The sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
-PIXELS, PANEL = (8, 3 * LANES) if HAS_AVX512 else (4, 3 * HALF)
+PIXELS, PANEL = (8, 3 * LANES) if HAS_AVX512 else (6, LANES)
 # The vectors that a pixel's sums are made of, for panels of every width, narrowest first.
 _SHAPES = (
     [(HALF,), (LANES,), (HALF, HALF, HALF), (LANES, LANES), (LANES, LANES, LANES)]
     if HAS_AVX512
-    else [(HALF,), (HALF, HALF), (HALF, HALF, HALF)]
+    else [(HALF,), (HALF, HALF)]
 )
+# So many terms are summed for each cache line that is fetched ahead.
+RUN = 8
 
 
 @intrinsic
 def tile(
     typing: Any, source: Any, starts: Any, first: Any, offsets: Any, weights: Any, depthwise: Any,
-    activation: Any, out: Any, position: Any, step: Any, pixels: Any, width: Any, start: Any,
-    stop: Any,
+    activation: Any, residual: Any, ahead: Any, out: Any, position: Any, step: Any, pixels: Any,
+    width: Any, start: Any, stop: Any,
 ) -> Any:  # fmt: skip
     """Writes `width` channels of `pixels` pixels, `step` apart from `out[position]` on.
 
     Term `k` of pixel `p` is row `k` of `weights` times what `source` holds at
     `starts[first + p] + offsets[k]`: one number, or one for each channel if `depthwise`. The terms
     `start:stop` are summed. After a row for each offset, four rows of `weights` hold the affine
-    maps. `activation` is (low, high, gated).
+    maps. `activation` is (low, high, gated). `residual` is laid out like `out`, or is empty.
+    `ahead` is an array, a position and a step: what to fetch for later, a line for each `RUN` terms.
     A whole tile is always read, so `starts` must have `PIXELS` valid entries from `first` on.
     """
 
@@ -46,21 +57,25 @@ def tile(
             else value
             for kind, value in zip(signature.args, values)
         ]
+        array, position, step = cgutils.unpack_tuple(builder, values[8])
+        data = context.make_array(ahead[0])(context, builder, array).data
+        arrays[8] = builder.gep(data, [position]), step
         _Tile(builder, *arrays).emit()
 
-    numbers = [types.intp] * 6
-    kinds = source, starts, types.intp, offsets, weights, types.boolean, activation, out, *numbers
-    return types.none(*kinds), generate
+    kinds = source, starts, types.intp, offsets, weights, types.boolean, activation, residual
+    ahead = types.Tuple((ahead[0], types.intp, types.intp))
+    return types.none(*kinds, ahead, out, *[types.intp] * 6), generate
 
 
 class _Tile:
     def __init__(self, builder: Any, *arguments: Any) -> None:
-        source, starts, first, offsets, weights, self.depthwise, activation, out = arguments[:8]
-        position, self.step, self.pixels, self.width, self.start, self.stop = arguments[8:]
+        source, starts, first, offsets, weights, self.depthwise, activation = arguments[:7]
+        self.residual, self.ahead, out, self.position = arguments[7:11]
+        self.step, self.pixels, self.width, self.start, self.stop = arguments[11:]
         self.builder, self.index = builder, first.type
         self.offsets, self.terms, self.weights = offsets.data, offsets.nitems, weights.data
         self.low, self.high, self.gated = cgutils.unpack_tuple(builder, activation)
-        self.out = builder.gep(out.data, [position])
+        self.out = out.data
         starts = builder.gep(starts.data, [first])
         self.sources = [
             builder.gep(source.data, [builder.load(self._at(starts, p))]) for p in range(PIXELS)
@@ -79,8 +94,8 @@ class _Tile:
         builder = self.builder
         sums = {
             (pixel, column): cgutils.alloca_once_value(builder, _vector(column[1])(None))
-            for column in columns
             for pixel in range(PIXELS)
+            for column in columns
         }
 
         def update(change: Callable[..., Any]) -> None:
@@ -95,29 +110,52 @@ class _Tile:
             gain, shift = (weight_row(builder.add(self.terms, self.index(row + i))) for i in (0, 1))
             update(lambda total, _, column: emit_fma(builder, total, gain[column], shift[column]))
 
-        with builder.if_else(self.depthwise) as branches:
-            for branch, read in zip(branches, (self._load, self._load_one)):
-                with branch, cgutils.for_range(builder, self.stop, self.start) as loop:
-                    offset = builder.load(builder.gep(self.offsets, [loop.index]))
-                    weights = weight_row(loop.index)
-                    for pixel, source in enumerate(self.sources):
-                        for column in columns:
-                            total = sums[pixel, column]
-                            value = read(builder.gep(source, [offset]), *column)
-                            added = emit_fma(builder, value, weights[column], builder.load(total))
-                            builder.store(added, total)
+        def add_term(term: Any, read: Callable[..., Any]) -> None:
+            offset, weights = builder.load(builder.gep(self.offsets, [term])), weight_row(term)
+            for (pixel, column), total in sums.items():
+                value = read(builder.gep(self.sources[pixel], [offset]), *column)
+                builder.store(emit_fma(builder, value, weights[column], builder.load(total)), total)
+
+        def places(array: Any, visit: Callable[[Any, Any, Any], None]) -> None:
+            """Visits each sum that is wanted, with its address in `array` and its lanes' count."""
+            for pixel in range(PIXELS):
+                is_wanted = builder.icmp_signed("<", self.index(pixel), self.pixels)
+                with builder.if_then(is_wanted, True):
+                    at = builder.add(self.position, builder.mul(self.step, self.index(pixel)))
+                    for column in columns:
+                        address = self._address(builder.gep(array, [at]), *column)
+                        left = builder.sub(self.width, self.index(column[0]))
+                        visit(sums[pixel, column], address, left)
+
+        def add_residual(total: Any, address: Any, left: Any) -> None:
+            value = emit_load_first(builder, address, left, total.type.pointee(None))
+            builder.store(builder.fadd(builder.load(total), value), total)
+
+        with builder.if_else(self.depthwise) as (depthwise, dense):
+            with depthwise, cgutils.for_range(builder, self.stop, self.start) as loop:
+                add_term(loop.index, self._load)
+            with dense:
+                self._emit_runs(lambda term: add_term(term, self._load_one))
         affine(0)
+        with builder.if_then(cgutils.is_not_null(builder, self.residual.nitems)):
+            places(self.residual.data, add_residual)
         update(lambda total, *_: self._clip(total, self.low, self.high))
         with builder.if_then(self.gated):
             update(lambda total, *_: self._hardswish(total))
         affine(2)
-        for pixel in range(PIXELS):
-            with builder.if_then(builder.icmp_signed("<", self.index(pixel), self.pixels), True):
-                target = builder.gep(self.out, [builder.mul(self.step, self.index(pixel))])
-                for column in columns:
-                    address = self._address(target, *column)
-                    left = builder.sub(self.width, self.index(column[0]))
-                    emit_store_first(builder, address, left, builder.load(sums[pixel, column]))
+        places(self.out, lambda total, *at: emit_store_first(builder, *at, builder.load(total)))
+
+    def _emit_runs(self, add_term: Callable[[Any], None]) -> None:
+        builder, (ahead, step) = self.builder, self.ahead
+        runs = builder.udiv(builder.sub(self.stop, self.start), self.index(RUN))
+        with cgutils.for_range(builder, runs) as run:
+            emit_prefetch(builder, builder.gep(ahead, [builder.mul(run.index, step)]), False)
+            first = builder.add(self.start, builder.mul(run.index, self.index(RUN)))
+            with cgutils.for_range(builder, self.index(RUN)) as loop:
+                add_term(builder.add(first, loop.index))
+        rest = builder.add(self.start, builder.mul(runs, self.index(RUN)))
+        with cgutils.for_range(builder, self.stop, rest) as loop:
+            add_term(loop.index)
 
     def _clip(self, value: Any, low: Any, high: Any) -> Any:
         """Leaves NaN as it is."""

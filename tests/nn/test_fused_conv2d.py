@@ -1,4 +1,4 @@
-"""The tiled kernel of `phi::fused_conv2d`, against the definition written out in NumPy."""
+"""The tiled kernel of `nn::fused_conv2d`, against the definition written out in NumPy."""
 
 import math
 
@@ -37,8 +37,8 @@ def arguments(
 
 
 def check(*arguments, kernel="tiles"):
-    with jd.use_kernel(jd.ops.phi.fused_conv2d, kernel):
-        actual = jd.ops.phi.fused_conv2d(*arguments)
+    with jd.use_kernel(jd.ops.nn.fused_conv2d, kernel):
+        actual = jd.ops.nn.fused_conv2d(*arguments)
     expected = reference(*arguments)
     scale = np.nanmax(np.abs(expected))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-6 * scale)
@@ -110,19 +110,19 @@ def test_the_catch_all_takes_any_groups():
 
 def test_it_passes_opcheck():
     given = arguments((2, 5, 4, 3), 4, (3, 3), paddings=(1, 1, 1, 1))
-    jd.opcheck(jd.ops.phi.fused_conv2d, (*given, ANY, False))
+    jd.opcheck(jd.ops.nn.fused_conv2d, (*given, ANY, False))
 
 
 def test_no_images_give_no_images():
     given = arguments((0, 5, 4, 3), 4, (3, 3))
-    assert jd.ops.phi.fused_conv2d(*given, ANY, False).shape == (0, 3, 2, 4)
+    assert jd.ops.nn.fused_conv2d(*given, ANY, False).shape == (0, 3, 2, 4)
 
 
 @pytest.mark.parametrize(
     ("index", "value", "text"),
     [
         (1, np.ones((4, 2, 3, 3), np.float32), "does not fit"),
-        (1, np.ones((4, 3, 6, 3), np.float32), "exceeds|larger than"),
+        (1, np.ones((4, 3, 6, 3), np.float32), "the window spans 6 rows"),
         (3, (0, 1), "`stride"),
         (4, (0, -1, 0, 0), "`paddings`"),
         (4, (1, 1), "`paddings`"),
@@ -135,4 +135,4 @@ def test_what_would_lead_the_kernel_astray_is_refused(index, value, text):
     given = [*arguments((2, 5, 4, 3), 4, (3, 3)), ANY, False]
     given[index] = value
     with pytest.raises(jd.DispatchError, match=text):
-        jax.eval_shape(lambda: jd.ops.phi.fused_conv2d(*given))
+        jax.eval_shape(lambda: jd.ops.nn.fused_conv2d(*given))
