@@ -46,13 +46,13 @@ class Invoker:
 
     def __init__(self, entry: Entry, primitive: Callable[[], OperatorPrimitive]) -> None:
         self._entry, self._primitive = entry, primitive
-        self._definition = entry.current().definition
-        self.schema = schema = self._definition.schema
+        self.definition = entry.current().definition
+        self.schema = schema = self.definition.schema
         self.binder = Binder(schema, resolve_class)
         self._roles = [argument.role for argument in schema.arguments]
         self._has_objects = schema.is_vararg or Role.OBJECT in self._roles
         self._is_plain = not (
-            self._definition.composite
+            self.definition.composite
             or schema.written
             or self._has_objects
             or schema.is_varret
@@ -89,7 +89,7 @@ class Invoker:
         return pack(results) if len(results) > len(self.schema.returns) else self._named(results)
 
     def _run(self, values: list[Any], writes: bool) -> Sequence[Any]:
-        if self._definition.composite:
+        if self.definition.composite:
             return self._writing(values) if writes else self._functional(values)
         # A Ref may enter a jitted function only once, and one that is written may be read too.
         kept = self.schema.written if writes else ()
@@ -147,7 +147,7 @@ class Invoker:
 
     def _functional(self, values: list[Any]) -> Sequence[Any]:
         """An entry for each functional return."""
-        schema, definition = self.schema, self._definition
+        schema, definition = self.schema, self.definition
         table = self._entry.read()
         if table.definition is not definition:
             # Another thread has just redefined it, and the trace around this call must not last.

@@ -180,14 +180,16 @@ def list_operators(
     namespace: str | None = None, *, trait: Any = None, interface: type | None = None
 ) -> list[Operator[..., Any]]:
     """The defined operators, sorted by name: all of them, or those that match what is given."""
-    found = [
-        operator
-        for name in (_namespaces() if namespace is None else [namespace])
-        for group in _groups(name).values()
-        for operator in group._defined.values()
-        if trait is None or operator.info.has_trait(trait)
-        if interface is None or operator.info.has_interface(interface)
-    ]
+    names = _namespaces() if namespace is None else [namespace]
+    groups = [group for name in names for group in _groups(name).values()]
+    with contexts.lock:
+        found = [
+            operator
+            for group in groups
+            for operator in group._defined.values()
+            if trait is None or operator.info.has_trait(trait)
+            if interface is None or operator.info.has_interface(interface)
+        ]
     return sorted(found, key=lambda operator: operator.name)
 
 

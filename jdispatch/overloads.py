@@ -11,6 +11,7 @@ import numpy as np
 from jdispatch.display import Sheet, Shown
 from jdispatch.errors import ArgumentError, NotRegisteredError
 from jdispatch.operators import Operator
+from jdispatch.registry import contexts
 from jdispatch.registry.entry import UNDEFINED
 from jdispatch.schema import Schema, describe
 from jdispatch.tracebacks import boundary
@@ -57,16 +58,16 @@ class Overloads(Shown):
         defined = {name: op for name, op in self._members.items() if op._entry.table}
         definitions = (operator._entry.current().definition for operator in defined.values())
         menu = [(definition.schema, definition.preferred) for definition in definitions]
-        if menu != self._menu:
-            # A program that called one overload may now have to call another.
-            for operator in self._defined.values():
-                operator._entry.invalidate()
+        # A program that called one overload may now have to call another.
+        outdated = self._defined.values() if menu != self._menu else ()
         for name in self._defined.keys() - defined.keys():
             del vars(self)[name or "default"]
         vars(self).update({name or "default": operator for name, operator in defined.items()})
         self._defined, self._menu, self._choices = defined, menu, {}
         self._only = next(iter(defined.values())) if len(defined) == 1 else None
         self.__doc__ = "\n\n".join(operator.__doc__ or "" for operator in defined.values())
+        for operator in outdated:
+            operator._entry.invalidate()
 
     @property
     def overloads(self) -> Mapping[str, Operator[..., Any]]:
@@ -141,10 +142,11 @@ def listing(title: str, operators: Iterable[Operator[..., Any]]) -> Sheet:
     rows = [
         (
             op.__name__,
-            "composite" if op._entry.current().definition.composite else ", ".join(op.kernels),
-            str(op.schema).removeprefix(op.name),
+            "composite" if table.definition.composite else ", ".join(table.kernels) or "none",
+            str(table.schema).removeprefix(op.name),
         )
         for op in operators
+        if (table := op._entry.table)
     ]
     return Sheet(title, ("operator", "kernels", "schema"), rows)
 
@@ -173,24 +175,26 @@ def choose(
     kwargs: Mapping[str, Any],
 ) -> Operator[..., Any]:
     """The overload that converts the arguments least."""
+    with contexts.lock:  # Another thread may be closing the library of one.
+        invokers = {operator: operator._ready() for operator in operators if operator._entry.table}
     fits: dict[int, list[Operator[..., Any]]] = {}
     reasons = []
-    for operator in sorted(operators, key=lambda operator: operator.name):
+    for operator, invoker in sorted(invokers.items(), key=lambda pair: pair[0].name):
         try:
-            fits.setdefault(operator._ready().binder.distance(args, kwargs), []).append(operator)
+            fits.setdefault(invoker.binder.distance(args, kwargs), []).append(operator)
         except ArgumentError as error:
             reason = str(error).partition("\n")[0].partition(": ")[2]
-            reasons.append(f"\n  {operator.schema}\n    {reason}")
+            reasons.append(f"\n  {invoker.schema}\n    {reason}")
     if not fits and not reasons:
         raise NotRegisteredError(f"{name} {UNDEFINED}")
     best = fits[min(fits)] if fits else []
-    preferred = [op for op in best if op._entry.current().definition.preferred] or best
+    preferred = [op for op in best if invokers[op].definition.preferred] or best
     if len(preferred) == 1:
         return preferred[0]
     given = ", ".join([*map(describe, args), *(f"{k}={describe(v)}" for k, v in kwargs.items())])
     if not preferred:
         raise ArgumentError(f"{name}: no overload takes ({given}):{''.join(reasons)}")
-    schemas = "".join(f"\n  {operator.schema}" for operator in preferred)
+    schemas = "".join(f"\n  {invokers[operator].schema}" for operator in preferred)
     raise ArgumentError(
         f"{name}: ({given}) is ambiguous. Call one of these by its overload name, or define one "
         f"with `preferred=True`:{schemas}"

@@ -1,5 +1,6 @@
 """State that changes what a trace means. Each value is part of every one of JAX's cache keys."""
 
+import contextlib
 import itertools
 import threading
 
@@ -28,4 +29,6 @@ def invalidate_traces() -> None:
     """Makes every function that JAX has traced or compiled trace again at its next call."""
     _epoch.set_global(next(_epochs))
     # Nothing cached under the old epoch can be reached again, so it would only take up memory.
-    jax.clear_caches()
+    # JAX's list of caches may grow meanwhile, if another thread is importing a part of it.
+    with contextlib.suppress(RuntimeError):
+        jax.clear_caches()

@@ -52,6 +52,24 @@ def test_no_call_sees_a_body_older_than_the_last_finished_definition(ns, togethe
     assert [caller(ONE) for caller in callers] == [TURNS + 1] * 4
 
 
+def test_an_overload_comes_and_goes_while_others_are_chosen_and_listed(ns, together):
+    jd.op(f"{ns}::f.int(int a) -> int", composite=True)(lambda a: a)
+    namespace = getattr(jd.ops, ns)
+
+    def overloads(turn):
+        for _ in range(20):
+            with jd.Library(ns, "FRAGMENT") as library:
+                library.define("f.text(str a) -> str", str.upper, composite=True)
+                assert namespace.f("a") == "A"
+
+    def calls(turn):
+        for number in range(100):
+            assert namespace.f(number) == namespace.f.int(number) == number
+            assert "f.int" in str(namespace) and not jd.list_operators(ns, trait=jd.traits.Linear)
+
+    together(overloads, *[calls] * 7)
+
+
 def test_kernels_rules_overloads_and_libraries_come_and_go_under_calls(ns, together):
     def define():
         return jd.op(f"{ns}::f(Float<> x) -> Float<>")(lambda x: x * 2)
@@ -76,9 +94,8 @@ def test_kernels_rules_overloads_and_libraries_come_and_go_under_calls(ns, toget
             assert jd.ops[f"{ns}::f"]("a") == "A"
 
     def operators(turn):
-        assert (
-            jd.op(f"{ns}::new{turn}(Tensor x) -> Tensor")(lambda x: op(x) + turn)(1.0) == 2 + turn
-        )
+        new = jd.op(f"{ns}::new{turn}(Tensor x) -> Tensor")(lambda x: op(x) + turn)
+        assert new(1.0) == 2 + turn
 
     def pins(turn):
         with jd.use_kernel(op, "pinned"):

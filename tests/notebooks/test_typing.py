@@ -40,6 +40,5 @@ def test_a_type_checker_sees_the_decorated_functions_signature(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
     refused = {int(line) for line in re.findall(r"^user.py:(\d+): error", done.stdout, re.M)}
     lines = enumerate(SOURCE.splitlines(), 1)
-    assert refused == {n for n, line in lines if line.endswith("refused")}, (
-        done.stdout + done.stderr
-    )
+    expected = {number for number, line in lines if line.endswith("refused")}
+    assert refused == expected, done.stdout + done.stderr
