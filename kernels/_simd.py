@@ -16,7 +16,8 @@ from numba.core import cgutils, codegen
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-VECTOR_BYTES = 64
+from ._tuning import VECTOR_BYTES
+
 LANES = VECTOR_BYTES // 4
 """How many float32 values a vector holds."""
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES

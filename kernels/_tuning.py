@@ -9,6 +9,8 @@ import jdispatch as jd
 GRAIN = 1 << 16
 # Fixed, not the number of cores: sums over tasks then round alike on every machine.
 MAX_TASKS = 32
+# The size of the vectors of `_simd`, which a `when` can't import without Numba.
+VECTOR_BYTES = 64
 
 
 def at_least(elements: int) -> Callable[..., bool]:

@@ -14,14 +14,16 @@ import numpy as np
 
 import jdispatch as jd
 
-from .._simd import first_lanes, lanes, splat
+from .._simd import HAS_AVX512, first_lanes, lanes, splat
 from .._tuning import share
 from ._memory import read_ahead, use_huge_pages
 from ._strips import store_strip, strip_loader, strip_multiplier
 from ._window import Ints, axis_setting
 
 Kernel = Callable[..., None]
-STRIP = 4
+STRIP = 8
+# A convolution keeps a sum for each pixel of its strip, and AVX2's registers hold only eight.
+SUMS = STRIP if HAS_AVX512 else STRIP // 2
 # The weight gradient moves its running sums to float64 this often, so long sums stay accurate.
 PIXELS_A_FLUSH = 1024
 
@@ -58,7 +60,7 @@ def _find_rows(
 
 def _convolver(taps: int, stride: int, dilation: int, transposed: bool) -> Kernel:
     # Transposed, every strip has to meet the stride in the same phase.
-    strip = -(-STRIP // stride) * stride if transposed else STRIP
+    strip = -(-SUMS // stride) * stride if transposed else SUMS
     terms = collections.defaultdict(list)
     for pixel, tap in itertools.product(range(strip), range(taps)):
         if not transposed:

@@ -1,5 +1,6 @@
 """Numba kernels of `nn::max_pool2d`. Lanes are channels; tasks share the rows of a whole batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,49 +52,71 @@ def _geometry(
     return rows, columns
 
 
-def forward(
-    task: int,
-    n_tasks: int,
-    input: np.ndarray,
-    kernel_size: Ints,
-    stride: Ints | None,
-    padding: Ints,
-    dilation: Ints,
-    ceil_mode: bool,
-    out: np.ndarray,
-) -> None:
-    steps = kernel_size if stride is None else stride
-    use_huge_pages(out)
-    rows, columns = _geometry(input.shape, out.shape, kernel_size, steps, padding, dilation)
-    height, width, channels = input.shape[-3:]
-    down, across = dilation[0] * width * channels, dilation[-1] * channels
-    fresh = min(steps[0], kernel_size[0]) * min(steps[-1], kernel_size[-1])
-    first, last = share(task, n_tasks, out.size // max(len(columns) * channels, 1))
-    for pooled_row in range(first, last):
-        image, row = divmod(pooled_row, len(rows))
-        top, n_rows = image * height + rows[row, 0], rows[row, 1]
-        next_read = (top + n_rows) * width * channels
-        for column in range(len(columns)):
-            corner, n_columns = (top * width + columns[column, 0]) * channels, columns[column, 1]
-            pixel = (pooled_row * len(columns) + column) * channels
-            for channel in range(0, channels, lanes(input)):
-                next_read = read_ahead(input, next_read, fresh)
-                mask = first_lanes(input, channels - channel)
-                # As `jnp.maximum`, but three times as fast: the processor's maximum, with NaN and
-                # the sign of zero followed on the side.
-                best = nan = splat(input, -np.inf)
-                zero = splat(input, -0.0)
-                at, taps_left = corner + channel, n_columns
-                # One loop, since LLVM would unroll an inner one for counts that it never has.
-                for _ in range(n_rows * n_columns):
-                    value = load_masked(input, at, mask)
-                    best, nan = where(value > best, value, best), where(value != value, value, nan)
-                    zero = _common_bits(zero, value)
-                    at, taps_left = at + across, taps_left - 1
-                    if not taps_left:
-                        at, taps_left = at + down - n_columns * across, n_columns
-                best = where(nan != nan, nan, where(best == 0, zero, best))
-                store_masked(out, pixel + channel, best, mask)
+def forward(block_rows: int, block_columns: int, is_narrow: bool) -> Callable[..., None]:
+    """The kernel that takes a window in unrolled blocks of so many pixels.
+
+    Seeing a value twice does not change a maximum. So a block that hangs over the window's edge
+    repeats its last pixels, and the last vector of channels overlaps the one before it. Only a
+    pixel that is narrower than a vector needs a mask.
+    """
+
+    @jd.numba_helper(inline=True)
+    def window_maximum(input: np.ndarray, corner: int, counts: Ints, steps: Ints, mask: Any) -> Any:
+        # As `jnp.maximum`, but three times as fast: the processor's maximum, with NaN and the sign
+        # of zero followed on the side.
+        best = nan = splat(input, -np.inf)
+        zero = splat(input, -0.0)
+        row = column = 0
+        # One loop, since LLVM would unroll an inner one for counts that it never has.
+        while row < counts[0] and column < counts[1]:
+            for i in range(block_rows):
+                line = corner + min(row + i, counts[0] - 1) * steps[0]
+                for j in range(block_columns):
+                    value = load_masked(
+                        input, line + min(column + j, counts[1] - 1) * steps[1], mask
+                    )
+                    best, zero = where(value > best, value, best), _common_bits(zero, value)
+                    nan = where(value != value, value, nan)
+            column += block_columns
+            if column >= counts[1]:
+                row, column = row + block_rows, 0
+        return where(nan != nan, nan, where(best == 0, zero, best))
+
+    def kernel(
+        task: int,
+        n_tasks: int,
+        input: np.ndarray,
+        kernel_size: Ints,
+        stride: Ints | None,
+        padding: Ints,
+        dilation: Ints,
+        ceil_mode: bool,
+        out: np.ndarray,
+    ) -> None:
+        steps = kernel_size if stride is None else stride
+        use_huge_pages(out)
+        rows, columns = _geometry(input.shape, out.shape, kernel_size, steps, padding, dilation)
+        height, width, channels = input.shape[-3:]
+        spacing = dilation[0] * width * channels, dilation[-1] * channels
+        fresh = min(steps[0], kernel_size[0]) * min(steps[-1], kernel_size[-1])
+        mask = first_lanes(input, channels if is_narrow else lanes(input))
+        last_vector = max(channels - lanes(input), 0)
+        first, last = share(task, n_tasks, out.size // max(len(columns) * channels, 1))
+        for pooled_row in range(first, last):
+            image, row = divmod(pooled_row, len(rows))
+            top, n_rows = image * height + rows[row, 0], rows[row, 1]
+            next_read = (top + n_rows) * width * channels
+            for column in range(len(columns)):
+                corner = (top * width + columns[column, 0]) * channels
+                counts = n_rows, columns[column, 1]
+                pixel = (pooled_row * len(columns) + column) * channels
+                for start in range(0, channels, lanes(input)):
+                    next_read = read_ahead(input, next_read, fresh)
+                    channel = min(start, last_vector)
+                    best = window_maximum(input, corner + channel, counts, spacing, mask)
+                    store_masked(out, pixel + channel, best, mask)
+
+    return kernel
 
 
 def backward(

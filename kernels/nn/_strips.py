@@ -5,10 +5,11 @@ between columns, its first column and the row's width. Columns outside the row a
 Importing this module imports Numba.
 """
 
-import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -24,13 +25,36 @@ def _emit_call(context: Any, builder: Any, function: Any, kinds: Any, values: An
     return context.get_function(kind, signature)(builder, values)
 
 
-@contextlib.contextmanager
-def _if_inside(builder: Any, place: Any, offset: int) -> Iterator[Any]:
-    """What is emitted within runs if the strip's column `offset` exists. Yields its position."""
+def _columns(
+    builder: Any, place: Any, mask: Any, offsets: Sequence[int], usual: Any = cgutils.true_bit
+) -> Iterator[tuple[int, Any, Any, bool]]:
+    """Emits the caller's loop body for each of the strip's columns at `offsets` that exists.
+
+    It yields the offset, the position, the mask, and whether this is the version for the usual
+    strip: inside the row, with every lane and `usual` true. That one has no further branches.
+    """
     origin, step, first, width = cgutils.unpack_tuple(builder, place)
-    column = builder.add(first, first.type(offset))
-    with builder.if_then(builder.icmp_unsigned("<", column, width), likely=True):
-        yield builder.add(origin, builder.mul(column, step))
+    columns = [builder.add(first, first.type(offset)) for offset in offsets]
+
+    def is_inside(column: Any) -> Any:
+        return builder.icmp_unsigned("<", column, width)
+
+    bits = builder.bitcast(mask, ir.IntType(mask.type.count))
+    is_full = builder.icmp_signed("==", bits, bits.type(-1))
+    checks = is_full, is_inside(columns[0]), is_inside(columns[-1])
+    with builder.if_else(functools.reduce(builder.and_, checks, usual), True) as (whole, part):
+        with whole:
+            for offset, column in zip(offsets, columns):
+                yield (
+                    offset,
+                    builder.add(origin, builder.mul(column, step)),
+                    mask.type([1] * mask.type.count),
+                    True,
+                )
+        with part:
+            for offset, column in zip(offsets, columns):
+                with builder.if_then(is_inside(column), likely=True):
+                    yield offset, builder.add(origin, builder.mul(column, step)), mask, False
 
 
 def strip_loader(count: int) -> Any:
@@ -41,10 +65,9 @@ def strip_loader(count: int) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             zero = context.get_value_type(Vector(array.dtype))(None)
             slots = [cgutils.alloca_once_value(builder, zero) for _ in range(count)]
-            for offset, slot in enumerate(slots):
-                with _if_inside(builder, values[1], offset) as at:
-                    call = (array, types.intp, mask), (values[0], at, values[2])
-                    builder.store(_emit_call(context, builder, load_masked, *call), slot)
+            for offset, at, active, _ in _columns(builder, *values[1:], range(count)):
+                call = (array, types.intp, mask), (values[0], at, active)
+                builder.store(_emit_call(context, builder, load_masked, *call), slots[offset])
             return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
 
         return types.UniTuple(Vector(array.dtype), count)(array, _PLACE, mask), generate
@@ -58,11 +81,11 @@ def store_strip(typing: Any, array: Any, place: Any, mask: Any, vectors: Any) ->
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         kinds = array, types.intp, vectors.dtype, mask
-        for offset, vector in enumerate(cgutils.unpack_tuple(builder, values[3])):
-            with _if_inside(builder, values[1], offset) as at:
-                _emit_call(
-                    context, builder, store_masked, kinds, (values[0], at, vector, values[2])
-                )
+        strip = cgutils.unpack_tuple(builder, values[3])
+        for offset, at, active, _ in _columns(builder, *values[1:3], range(len(strip))):
+            _emit_call(
+                context, builder, store_masked, kinds, (values[0], at, strip[offset], active)
+            )
 
     return types.none(array, _PLACE, mask, vectors), generate
 
@@ -83,14 +106,17 @@ def strip_multiplier(terms: Mapping[int, Sequence[tuple[int, int]]]) -> Any:
             data, where, active, by, limit, start = values
             by, start = (cgutils.unpack_tuple(builder, group) for group in (by, start))
             slots = [cgutils.alloca_once_value(builder, value) for value in start]
-            for offset, uses in sorted(terms.items()):
-                with _if_inside(builder, where, offset) as at:
-                    call = (array, types.intp, mask), (data, at, active)
-                    column = _emit_call(context, builder, load_masked, *call)
-                    for s, f in uses:
-                        with builder.if_then(builder.icmp_signed(">", limit, limit.type(f)), True):
-                            total = emit_fma(builder, column, by[f], builder.load(slots[s]))
-                            builder.store(total, slots[s])
+            has_all = builder.icmp_signed(">=", limit, limit.type(len(by)))
+            for offset, at, on, is_usual in _columns(
+                builder, where, active, sorted(terms), has_all
+            ):
+                call = (array, types.intp, mask), (data, at, on)
+                column = _emit_call(context, builder, load_masked, *call)
+                for s, f in terms[offset]:
+                    is_used = builder.icmp_signed(">", limit, limit.type(f))
+                    with builder.if_then(cgutils.true_bit if is_usual else is_used, True):
+                        total = emit_fma(builder, column, by[f], builder.load(slots[s]))
+                        builder.store(total, slots[s])
             return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
 
         return sums(array, _PLACE, mask, factors, types.intp, sums), generate

@@ -10,7 +10,7 @@ from jax import lax
 
 import jdispatch as jd
 
-from .._tuning import task_count
+from .._tuning import VECTOR_BYTES, task_count
 from ._rows import have_one_dtype, host_kernel, widened
 from ._window import FLOATS, Ints, Window, check_gradient, image_rows, larger, slide
 
@@ -138,12 +138,18 @@ def _backward_tasks(grad: Any, input: Any, kernel_size: Ints, *settings: Any) ->
     return task_count(_comparisons(input, kernel_size, *settings), pieces)
 
 
+def _block(input: Any, kernel_size: Ints, *_: Any) -> tuple[int, int, bool]:
+    """The pixels that the forward kernel unrolls, and whether each is narrower than a vector."""
+    is_narrow = input.shape[-1] * input.dtype.itemsize < VECTOR_BYTES
+    return min(kernel_size[0], 3), min(kernel_size[-1], 3), is_narrow
+
+
 # With one channel, all lanes but one would idle.
 max_pool2d.register_kernel(
     "cpu",
     name="channels",
     when=lambda input, *settings: input.shape[-1] > 1 and _fits(input, *settings),
-)(host_kernel("_pooling_numba:forward", _forward_tasks, FLOATS))
+)(host_kernel("_pooling_numba:forward", _forward_tasks, FLOATS, specialize=_block))
 max_pool2d_backward.register_kernel(
     "cpu",
     name="channels",

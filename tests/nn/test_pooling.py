@@ -57,7 +57,7 @@ def test_kernels_agree_with_a_loop(kernel, calls, dtype):
         limits["padding"] = 0, 4, 4
         settings = {name: tuple(rng.integers(*limit).tolist()) for name, limit in limits.items()}
         pool = functools.partial(nn.max_pool2d, **settings, ceil_mode=seed % 2 == 1)
-        shape = (4, *rng.integers(9, 15, 2), rng.choice([16, 21, 40]))
+        shape = (4, *rng.integers(9, 15, 2), [5, 16, 21, 40][seed % 4])
         with precision(dtype):
             x = strewn(rng, shape, dtype, share=[0.02, 0.5, 1][seed % 3])
             x[0] = np.where(np.isnan(x[0]) | (x[0] > 0), -np.inf, x[0])
