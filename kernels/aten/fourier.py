@@ -1,14 +1,35 @@
-"""The Fourier transforms that `torch.fft` rests on."""
+"""Complex numbers as pairs, and the Fourier transforms that `torch.fft` rests on."""
 
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 import jdispatch as jd
 
 from .arguments import Ints, axes_of, one_of
-from .dtypes import COMPLEX, FLOAT, require
+from .dtypes import COMPLEX, FLOAT, require, require_same
+
+
+@jd.op("aten::view_as_real(Tensor(a) self) -> Tensor(a)")
+def view_as_real(x: Array) -> Array:
+    require("`self`", x.dtype, COMPLEX)
+    return jnp.stack([x.real, x.imag], -1)
+
+
+@jd.op("aten::view_as_complex(Tensor(a) self) -> Tensor(a)")
+def view_as_complex(x: Array) -> Array:
+    require("`self`", x.dtype, FLOAT)
+    if x.shape[-1:] != (2,):
+        raise jd.ShapeError(f"the last dimension must have size 2, but `self` has shape {x.shape}")
+    return lax.complex(x[..., 0], x[..., 1])
+
+
+@jd.op("aten::polar(Tensor abs, Tensor angle) -> Tensor")
+def polar(radius: Array, angle: Array) -> Array:
+    require("`abs`", radius.dtype, FLOAT)
+    require_same(abs=radius, angle=angle)
+    return lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))
 
 
 def _norm(normalization: int, forward: bool) -> Any:

@@ -72,6 +72,12 @@ def cumsum(x: Array, dim: int, *, dtype: np.dtype | None) -> Array:
     return cast(jd.ops.array.cumsum(rows, axis), dtype).reshape(x.shape)
 
 
+@jd.op(f"aten::cumprod(Tensor self, int dim, {_DTYPE}) -> Tensor")
+def cumprod(x: Array, dim: int, *, dtype: np.dtype | None) -> Array:
+    dtype = accumulator(x, dtype)
+    return cast(jnp.cumprod(*with_axis(widen(cast(x, dtype)), dim)), dtype).reshape(x.shape)
+
+
 def _root(x: Array, p: float = 2) -> Array:
     """The `p`th root, with PyTorch's gradient of 0 at 0."""
     safe = jnp.where(x == 0, 1, x)
@@ -108,6 +114,16 @@ def _define_spread(name: str, finish: Callable[[Array], Array]) -> None:
 
 _define_spread("var", lambda variance: variance)
 _define_spread("std", _root)
+
+
+@jd.op(
+    "aten::var_mean.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, "
+    "bool keepdim=False) -> (Tensor, Tensor)",
+    composite=True,
+)
+def var_mean(x: Array, dims: Ints | None, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
+    variance = jd.ops.aten.var.correction(x, dims, correction=correction, keepdim=keepdim)
+    return variance, mean_over(x, dims, keepdim)
 
 
 def _keeping_nan(extreme: Reduce, x: Array, axes: Ints, keepdim: bool, **options: Any) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 
 import jdispatch as jd
 
-from .arguments import one_of, require_shape, with_axis
+from .arguments import one_of, require_rank, require_shape, with_axis
 from .dtypes import BOOL, FLOAT, INTEGER, as_index, cast, category, require, result_type
 
 _RESULTS = "(Tensor values, Tensor indices)"
@@ -101,3 +101,13 @@ def searchsorted(
         rows = math.prod(x.shape[:-1])
         found = jax.vmap(search)(*(a.reshape(rows, a.shape[-1]) for a in (sequence, x)))
     return cast(found, np.int32 if out_int32 else np.int64).reshape(x.shape)
+
+
+@jd.op(
+    "aten::bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, "
+    "bool right=False) -> Tensor",
+    composite=True,
+)
+def bucketize(x: Array, boundaries: Array, **options: bool) -> Array:
+    require_rank("boundaries", boundaries, 1)
+    return jd.ops.aten.searchsorted.Tensor(boundaries, x, **options)

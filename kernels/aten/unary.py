@@ -69,6 +69,7 @@ _IN_FLOATS: dict[str, Unary] = {
     "erf": lax.erf,
     "erfc": lax.erfc,
     "exp": jnp.exp,
+    "exp2": jnp.exp2,
     "expm1": jnp.expm1,
     "log": jnp.log,
     "log10": jnp.log10,

@@ -108,3 +108,18 @@ def test_attention_dropout_acts_on_the_weights():
         weights = aten.scaled_dot_product_attention(query, query[:4], value, mask, 0.5)
     assert not weights[0].any() and set(weights.ravel().tolist()) == {0, 0.5}
     assert abs(weights.mean() - 0.25) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "deviation"),
+    [
+        (lambda x: aten.bernoulli.p(x, 0.1), 0.1, 0.3),
+        (lambda x: aten.bernoulli(x + 0.8), 0.8, 0.4),
+        (lambda x: aten.uniform(x, -1.0, 2.0), 0.5, 0.75**0.5),
+        (lambda x: aten.normal_functional(x, 3.0, 0.5), 3.0, 0.5),
+    ],
+)
+def test_draws_in_the_shape_of_a_tensor(draw, mean, deviation):
+    with random_key(jax.random.key(0)):
+        x = draw(jnp.zeros(N))
+    np.testing.assert_allclose([x.mean(), x.std()], [mean, deviation], atol=0.03)

@@ -22,8 +22,8 @@ INNER = {
     "embedding_dense_backward", "native_group_norm_backward", "native_layer_norm_backward",
 }  # fmt: skip
 UNSPECIFIED_VALUES = {
-    "dropout", "empty", "empty_like", "empty_strided", "native_dropout", "rand", "rand_like",
-    "randn", "randn_like", "randperm",
+    "bernoulli", "dropout", "empty", "empty_like", "empty_strided", "native_dropout",
+    "normal_functional", "rand", "rand_like", "randn", "randn_like", "randperm", "uniform",
 }  # fmt: skip
 # Sums of many terms round in proportion to the terms, however small the sum comes out.
 ACCUMULATING = (
