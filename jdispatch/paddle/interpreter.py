@@ -1,13 +1,14 @@
 """Runs a program's steps while JAX traces, with its images channels-last."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 import jdispatch as jd
-from jdispatch.errors import DispatchError, ShapeError
+from jdispatch.errors import ShapeError
+from jdispatch.importing import blaming
 from jdispatch.legacy import KernelSignature, OpDescription
 from jdispatch.paddle.fusion import Convolution
 from jdispatch.paddle.operators import mapping
@@ -41,17 +42,9 @@ def interpret(
     return tuple(variables.saved(name) for name in outputs)
 
 
-@contextlib.contextmanager
-def _blaming(op: OpDescription) -> Iterator[None]:
-    """Says in an error which of the program's operators it arose in."""
-    where = f"Paddle's {op.type}({', '.join(names(op.inputs))}) -> {', '.join(names(op.outputs))}"
-    try:
-        yield
-    except DispatchError as error:
-        error.add_note(f"in {where}")
-        raise
-    except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
-        raise ShapeError(f"{where} can't take its inputs: {error}") from error
+def _blaming(op: OpDescription) -> contextlib.AbstractContextManager[None]:
+    inputs, outputs = (", ".join(names(slots)) for slots in (op.inputs, op.outputs))
+    return blaming(f"Paddle's {op.type}({inputs}) -> {outputs}")
 
 
 def _run_now(op: OpDescription, operands: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdispatch.errors import DispatchError
+from jdispatch.importing import TensorType
 from jdispatch.legacy import OpDescription, UnsupportedError
 from jdispatch.paddle.messages import ATTRIBUTE_FIELDS, message_types
 
@@ -36,17 +37,6 @@ JSON_ADVICE = (
 
 class ModelFileError(DispatchError, ValueError):
     """A model's files are damaged, or don't belong together."""
-
-
-@dataclasses.dataclass(frozen=True)
-class TensorType:
-    """A declared dtype and shape; -1 stands for any size."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{self.dtype}[{','.join('?' if size < 0 else str(size) for size in self.shape)}]"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,7 +46,7 @@ def tile(
     `starts[first + p] + offsets[k]`: one number, or one for each channel if `depthwise`. The terms
     `start:stop` are summed. After a row for each offset, four rows of `weights` hold the affine
     maps. `activation` is (low, high, gated). `residual` is laid out like `out`, or is empty.
-    `ahead` is an array, a position and a step: what to fetch for later, a line for each `RUN` terms.
+    `ahead` is an array, a position and a step: the lines to fetch for later, one in each `RUN`.
     A whole tile is always read, so `starts` must have `PIXELS` valid entries from `first` on.
     """
 

@@ -14,9 +14,10 @@ from ._fused_tile import PANEL, PIXELS, tile
 from ._memory import use_huge_pages
 from ._panels import aligned, multiples, pack, row_parts, upcoming
 
-GROUP = int(os.environ.get("GROUP", 1 << 15))
+# The numbers in a group of panels.
+GROUP = 1 << 15
 # Packing a weight costs what several rows do, so each task should have many more.
-LEAST_ROWS = int(os.environ.get("LR", 384))
+LEAST_ROWS = 384
 CORES = os.cpu_count() or 1
 
 

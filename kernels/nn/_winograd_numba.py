@@ -6,7 +6,6 @@ and a NaN reaches only the pixels that read it.
 A task transforms a run of blocks once, and then passes its panels of weights over them.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +21,9 @@ from ._tiles import never_inline
 from ._window import Ints
 
 # A run has about this many blocks. Transforming a panel's weights costs what ten of them do.
-BLOCKS = int(os.environ.get("WB", 96))
+BLOCKS = 96
 # With this many numbers or fewer, all of a task's transformed weights are kept between runs.
-KEPT = int(os.environ.get("WK", 1 << 16))
+KEPT = 1 << 16
 
 
 @jd.numba_helper(inline=True)

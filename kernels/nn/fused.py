@@ -166,7 +166,7 @@ def _convolution_tasks(x: Any, *others: Any) -> int:
 
 
 def _product_tasks(*arguments: Any) -> int:
-    return _power_of_two(_product_flops(*arguments), int(os.environ.get("LT", 4)))
+    return _power_of_two(_product_flops(*arguments), 4)
 
 
 for _op, _flops in ((fused_conv2d, _convolution_flops), (fused_linear, _product_flops)):
