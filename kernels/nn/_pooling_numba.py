@@ -155,6 +155,8 @@ def backward(
         next_read, listed = bottom * line, -1
         for column in range(len(columns)):
             corner, n_columns = top * line + columns[column, 0] * channels, columns[column, 1]
+            if not n_columns:
+                continue
             if n_columns != listed:
                 listed = n_columns
                 for i in range(n_rows):
