@@ -14,7 +14,7 @@ import numpy as np
 from jdispatch.errors import RegistrationError
 from jdispatch.primitive.custom_call import CustomCall
 from jdispatch.registry.foreign_kernel import KernelCall
-from jdispatch.schema import NamedType, Schema, message
+from jdispatch.schema import NamedType, Schema, is_key, message
 
 _SCALAR = NamedType("Scalar")
 _XLA_STATUS = re.compile(
@@ -162,7 +162,7 @@ def emit_with_flat_batch(
 def poison(buffers: list[Any], aliases: dict[int, int], results: Sequence[Any]) -> None:
     """Gives each result that reuses no operand's buffer a further operand, full of garbage."""
     for index, result in enumerate(results):
-        if index not in aliases.values() and not _is_key(result.dtype):
+        if index not in aliases.values() and not is_key(result.dtype):
             aliases[len(buffers)] = index
             buffers.append(jnp.full(result.shape, _garbage(result.dtype), result.dtype))
 
@@ -215,10 +215,6 @@ def _replace(tree: Any, applies: Any, replacement: Any) -> Any:
     return jax.tree.unflatten(structure, [replacement(x) if applies(x) else x for x in leaves])
 
 
-def _is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-
-
 def _is_packed(dtype: Any) -> bool:
     """Whether XLA puts several elements in a byte, where NumPy gives each its own."""
     return dtype not in (jax.dtypes.float0, np.bool_) and jax.dtypes.itemsize_bits(dtype) < 8
@@ -229,14 +225,14 @@ def _nibble(dtype: Any) -> np.dtype:
 
 
 def _in_memory(array: jax.ShapeDtypeStruct) -> tuple[tuple[Any, ...], np.dtype]:
-    if _is_key(array.dtype):
+    if is_key(array.dtype):
         array = jax.eval_shape(jax.random.key_data, array)
     return array.shape, np.dtype(array.dtype)
 
 
 def _to_memory(operand: jax.Array) -> jax.Array:
     dtype = jax.typeof(operand).dtype
-    if _is_key(dtype):
+    if is_key(dtype):
         return jax.random.key_data(operand)
     if _is_packed(dtype):
         return jax.lax.bitcast_convert_type(operand, _nibble(dtype)).astype(np.uint8)
@@ -244,7 +240,7 @@ def _to_memory(operand: jax.Array) -> jax.Array:
 
 
 def _from_memory(value: jax.Array, dtype: Any) -> jax.Array:
-    if _is_key(dtype):
+    if is_key(dtype):
         return jax.random.wrap_key_data(value, dtype=dtype)
     if _is_packed(dtype):
         return jax.lax.bitcast_convert_type(value.astype(_nibble(dtype)), dtype)

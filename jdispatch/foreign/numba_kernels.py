@@ -8,6 +8,7 @@ import inspect
 import math
 import operator
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -161,6 +162,13 @@ class NumbaKernel(ForeignKernel):
         source = self._resolved() if _has_numba() else self.source
         rules = self.per_row, self.tasks, self.copies, self.flat_batch, self.specialize
         return fingerprint((source, *rules, self.zeroed, self.options))
+
+    def python_code(self) -> Any:
+        source: Any = self.source
+        if isinstance(source, str):
+            module, _, name = source.partition(":")
+            source = getattr(sys.modules.get(module), name, None)
+        return source, self.tasks, self.specialize
 
     def refusal(self, call: KernelCall) -> str | None:
         if not _has_numba():

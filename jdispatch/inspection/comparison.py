@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdispatch.primitive.avals import is_inexact
-from jdispatch.schema import describe
+from jdispatch.schema import describe, is_key
 
 
 def on_host(array: Any) -> np.ndarray:
     """A NumPy copy: the data of a PRNG key, and floating-point numbers in double precision."""
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array.dtype):
         array = jax.random.key_data(array)
     if is_inexact(array):
         return np.array(array).astype(np.complex128 if array.dtype.kind == "c" else np.float64)

@@ -12,7 +12,7 @@ from jdispatch.inspection.recording import Recorded
 from jdispatch.inspection.subject import SEED, like
 from jdispatch.primitive.template import Template
 from jdispatch.registry.table import Rule
-from jdispatch.schema import describe, message
+from jdispatch.schema import describe, is_key, message
 
 
 def filled_in(call: Recorded) -> list[jax.Array]:
@@ -39,7 +39,7 @@ def _sampled(recorded: Recorded, sampler: Any, rng: np.random.Generator) -> Sequ
 
 
 def _noise(wanted: jax.ShapeDtypeStruct, rng: np.random.Generator) -> Any:
-    if jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key):
+    if is_key(wanted.dtype):
         data = jax.eval_shape(jax.random.key_data, wanted)
         return jax.random.wrap_key_data(rng.integers(2**32, size=data.shape, dtype=data.dtype))
     if jnp.issubdtype(wanted.dtype, jnp.inexact):

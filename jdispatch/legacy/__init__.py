@@ -1,17 +1,11 @@
 """Runs the operators that saved programs name on the operators of today."""
 
-from jdispatch.legacy.description import (
-    STANDARD_SUFFIXES,
-    KernelSignature,
-    MappingContext,
-    OpDescription,
-)
+from jdispatch.legacy.description import KernelSignature, MappingContext, OpDescription
 from jdispatch.legacy.errors import DeprecatedOperatorError, UnsupportedError
 from jdispatch.legacy.mapping import OpMapping
 from jdispatch.legacy.selected_rows import SelectedRows
 
 __all__ = [
-    "STANDARD_SUFFIXES",
     "DeprecatedOperatorError",
     "KernelSignature",
     "MappingContext",

@@ -6,14 +6,11 @@ from typing import Any
 
 from jdispatch.errors import ArgumentError
 from jdispatch.legacy.selected_rows import SelectedRows
+from jdispatch.registry.traits import as_names
 
 STANDARD_SUFFIXES = ("raw", "sr")
 
 Names = tuple[str, ...]
-
-
-def _names(names: str | Sequence[str]) -> Names:
-    return (names,) if isinstance(names, str) else tuple(names)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -35,9 +32,9 @@ class OpDescription:
         # A slot that is present and empty means the same as one that is absent.
         vars(self).update(
             type=type,
-            inputs={slot: _names(names) for slot, names in inputs.items() if names},
+            inputs={slot: as_names(names) for slot, names in inputs.items() if names},
             attributes=dict(attributes),
-            outputs={slot: _names(names) for slot, names in outputs.items() if names},
+            outputs={slot: as_names(names) for slot, names in outputs.items() if names},
         )
 
 
@@ -62,7 +59,10 @@ class KernelSignature:
         outputs: str | Sequence[str],
     ) -> None:
         vars(self).update(
-            name=name, inputs=_names(inputs), attributes=_names(attributes), outputs=_names(outputs)
+            name=name,
+            inputs=as_names(inputs),
+            attributes=as_names(attributes),
+            outputs=as_names(outputs),
         )
 
     @property

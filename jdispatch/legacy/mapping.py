@@ -11,6 +11,7 @@ from jdispatch.namespaces import ops
 from jdispatch.operators import Operator
 from jdispatch.registry import contexts
 from jdispatch.registry.origin import Origin
+from jdispatch.registry.traits import as_names
 
 ArgumentMapping = Callable[[MappingContext], KernelSignature]
 F = TypeVar("F", bound=ArgumentMapping)
@@ -28,7 +29,7 @@ class OpMapping:
 
     def __init__(self, namespace: str, deprecated: Iterable[str] = ()) -> None:
         self.namespace = namespace
-        self.deprecated = frozenset([deprecated] if isinstance(deprecated, str) else deprecated)
+        self.deprecated = frozenset(as_names(deprecated))
         self._entries: dict[tuple[str, str], tuple[Any, Origin]] = {}
         self._used: set[str] = set()
 

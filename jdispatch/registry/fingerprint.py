@@ -22,6 +22,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jdispatch.schema import is_key
+
 _ATOMS = (type(None), bool, float, complex, str, bytes, range, type(...))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # What a class holds besides its behaviour: positions in the source, and caches.
@@ -120,8 +122,8 @@ class _Walk:
         if isinstance(value, jax.core.Tracer):
             return f"tracer {value.aval}", ()
         if isinstance(value, jax.Array):
-            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-            return str(value.dtype), (np.asarray(jax.random.key_data(value) if is_key else value),)
+            numbers = jax.random.key_data(value) if is_key(value.dtype) else value
+            return str(value.dtype), (np.asarray(numbers),)
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             data = hashlib.sha256(value.tobytes()).hexdigest()
             return f"{kind.__name__} {value.dtype!r} {value.shape} {data}", ()

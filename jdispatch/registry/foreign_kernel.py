@@ -68,6 +68,10 @@ class ForeignKernel(abc.ABC):
         """Why this kernel must be passed over for `call`, if it must. Compiles nothing."""
         return None
 
+    def python_code(self) -> Any:
+        """The functions that the kernel is made from, as far as they are loaded."""
+        return self.function
+
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ArgumentError(
             f"{self!r} can't be called on its own. Register it on an operator with "

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from jdispatch.errors import RegistrationError
 from jdispatch.registry.fingerprint import fingerprint
-from jdispatch.registry.foreign_kernel import ForeignKernel, python_function
+from jdispatch.registry.foreign_kernel import ForeignKernel
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.traits import Trait
@@ -90,7 +90,7 @@ class Table:
         kernels = self.kernels.values()
         parts = [self.definition.body, *self.rules.values()]
         parts += [part for kernel in kernels for part in (kernel.fn, kernel.when)]
-        return [python_function(part) for part in parts]
+        return [x.python_code() if isinstance(x, ForeignKernel) else x for x in parts]
 
     def trait(self, kind: type[T]) -> T | None:
         return next((t for t in self.definition.traits if isinstance(t, kind)), None)

@@ -1,7 +1,7 @@
 """Traits: properties that an operator declares, and that transformations may then rely on."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,7 +49,7 @@ class Batched(Trait):
     summed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "summed", _names(self.summed))
+        object.__setattr__(self, "summed", as_names(self.summed))
 
     def core_rank(self, schema: Schema, argument: Argument) -> int | None:
         """How many axes follow the batch axes of `argument`; `None` if it has no batch axes."""
@@ -87,7 +87,7 @@ class Linear(Trait):
     arguments: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "arguments", _names(self.arguments))
+        object.__setattr__(self, "arguments", as_names(self.arguments))
 
     def covers(self, argument: Argument) -> bool:
         if self.arguments:
@@ -153,7 +153,8 @@ def _tensors(schema: Schema, arguments: Sequence[Any]) -> list[tuple[str, Any]]:
     return tensors
 
 
-def _names(names: str | Sequence[str]) -> tuple[str, ...]:
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """One name or several, as a tuple."""
     return (names,) if isinstance(names, str) else tuple(names)
 
 

@@ -61,6 +61,10 @@ def kind_of(dtype: Any) -> str:
     return next((kind for kind, base in _KINDS.items() if jnp.issubdtype(dtype, base)), "?")
 
 
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
 def canonical(dtype: Any) -> Any:
     """`dtype` as JAX holds it: narrowed to 32 bits unless x64 is on."""
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)

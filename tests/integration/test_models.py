@@ -46,9 +46,13 @@ def check_training(train, norm, calls):
     assert calls == [(16, 8)] * STEPS
 
 
-def test_flax_nnx(norm, calls):
-    nnx = pytest.importorskip("flax.nnx")
+@pytest.fixture
+def nnx():
+    # Flax uses JAX's private modules, so it may fail to import beside the newest JAX.
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
+
+def test_flax_nnx(nnx, norm, calls):
     class Model(nnx.Module):
         def __init__(self, norm, rngs):
             self.norm, self.weight = norm, nnx.Param(jnp.ones(8))
@@ -73,8 +77,8 @@ def test_flax_nnx(norm, calls):
     check_training(train, norm, calls)
 
 
-def test_a_flax_parameter_is_read_at_each_eager_call(norm):
-    weight = pytest.importorskip("flax.nnx").Param(jnp.ones(4))
+def test_a_flax_parameter_is_read_at_each_eager_call(nnx, norm):
+    weight = nnx.Param(jnp.ones(4))
     for keywords in ({}, {"eps": 0.5}):
         for value in (2.0, 3.0):
             weight[...] = jnp.full(4, value)

@@ -11,6 +11,7 @@ import jax
 import pytest
 from checks import run_python
 
+import jdispatch as jd
 from jdispatch.__main__ import main
 
 PROJECT = """
@@ -135,3 +136,14 @@ def test_what_works_here(capsys, monkeypatch, has_compiler):
     assert rows["jaxlib"] == [jax.lib.__version__] and rows["cpu:0"] == ["cpu"]
     assert rows["jax"] == rows["numpy"] == rows["numba"] == ["yes"]
     assert rows["cpp"] == ["yes"] if has_compiler else "`no-such-compiler`" in rows["cpp"]
+
+
+def test_two_libraries_that_extend_one_operator_keep_their_own_kernels(ns):
+    op = jd.op(f"{ns}::f(Tensor x) -> Tensor")(lambda x: x)
+    with jd.Library(ns, "IMPL") as first:
+        first.impl("f", lambda x: x * 2, "cpu")
+        with jd.Library(ns, "IMPL") as second:
+            second.impl("f", lambda x: x * 3, "tpu")
+            second.impl("f", lambda x: x * 4, "cpu")
+            assert op(1) == 4
+        assert op(1) == 2

@@ -17,6 +17,11 @@ def f(x):
 def _(x):
     return x * one() * {kernel}
 {rule}
+
+@lib.class_
+class Gain:
+    def apply(self, x: float) -> float:
+        return x * {body}
 """
 RULE = "@f.register_vjp\ndef _(grad, output, x):\n    return (grad * 8,)"
 CALLERS = "f(1.0), jitted(1.0), slope(1.0), reference(1.0)"
@@ -34,7 +39,7 @@ def save(request, notebook, tmp_path):
             os.utime(path, (next(clock),) * 2)
 
     def save(one=1, body=2, kernel=3, rule=RULE):
-        write("_helpers", f"def one():\n    return {one}")
+        write("_helpers", f"def one():\n    return {one}\ndef fill(x, out):\n    out[()] = {one}")
         write("", MODULE.format(body=body, kernel=kernel, rule=rule))
 
     save()
@@ -44,6 +49,7 @@ def save(request, notebook, tmp_path):
         from NS import f
 
         jitted, slope = jax.jit(lambda x: f(x)), jax.jit(jax.grad(f))
+        gain = jd.classes.NS.Gain()
         reference = jd.use_kernel(f, "default")(jitted)
     """)
     assert notebook.numbers(CALLERS) == [3, 3, 8, 2]
@@ -55,7 +61,7 @@ def test_edits_to_the_module(notebook, save):
     save(kernel=4)
     assert notebook.numbers(CALLERS) == [4, 4, 8, 2]
     save(kernel=4, body=5)
-    assert notebook.numbers(CALLERS) == [4, 4, 8, 5]
+    assert notebook.numbers(f"{CALLERS}, gain.apply(1.0)") == [4, 4, 8, 5, 5]
     save(kernel=4, body=5, rule="")
     assert notebook.numbers(CALLERS) == [4, 4, 5, 5]
 
@@ -63,6 +69,15 @@ def test_edits_to_the_module(notebook, save):
 def test_an_edit_to_a_helper_in_another_module(notebook, save):
     save(one=10)
     assert notebook.numbers(CALLERS) == [30, 30, 8, 20]
+
+
+def test_an_edit_to_a_numba_kernel_that_is_named_by_a_string(notebook, save):
+    pytest.importorskip("numba")
+    notebook.run('f.register_kernel("cpu")(jd.numba_kernel("NS_helpers:fill"))')
+    notebook.run('f.remove_kernel("fast"), f.remove_kernel("default")')
+    assert notebook.numbers("jitted(1.0)") == [1]
+    save(one=10)
+    assert notebook.numbers("jitted(1.0)") == [10]
 
 
 def test_a_cells_kernel_lasts_until_the_body_changes(notebook, save):

@@ -106,6 +106,14 @@ def test_a_helper_or_a_constant_in_a_cell_of_its_own(notebook, kind):
     assert notebook.numbers(CALLERS) == [15] * 4
 
 
+def test_a_cell_run_again_over_a_changed_helper_has_a_new_body(notebook):
+    notebook.run("factor = lambda: 2", DEFINE.format("factor()"), KERNELS["jax"].format(2))
+    notebook.run("f.register_interface(jd.interfaces.Cost, lambda x: 1)", "factor = lambda: 3")
+    warning = notebook.attempt(DEFINE.format("factor()")).stderr
+    assert "kernel `cpu`" in warning and "interface Cost" in warning
+    assert notebook.numbers("f(1.0)") == [3]
+
+
 @pytest.mark.parametrize("kind", ["DEF", "FRAGMENT"])
 def test_a_library(notebook, kind):
     cell = f"""

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jdispatch.errors import SchemaError
-from jdispatch.schema import Alias, Role, parse_schema
+from jdispatch.schema import Role, parse_schema
+from jdispatch.schema.types import Alias
 
 
 def argument(text):

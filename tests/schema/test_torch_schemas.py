@@ -6,15 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jdispatch.schema import (
-    Binder,
-    DictType,
-    ListType,
-    NamedType,
-    OptionalType,
-    TupleType,
-    parse_schema,
-)
+from jdispatch.schema import Binder, parse_schema
+from jdispatch.schema.types import DictType, ListType, NamedType, OptionalType, TupleType
 
 torch = pytest.importorskip("torch")
 
