@@ -85,6 +85,8 @@ def test_work_split_into_tasks_and_bands(given, with_numba):
         ((1, 14, 14, 128), 88, (0, 0, 0, 0)),
         ((2, 15, 171, 37), 24, (1, 1, 1, 1)),
         ((3, 17, 16, 48), 101, (3, 0, 0, 5)),
+        ((1, 7, 7, 300), 203, (1, 1, 1, 1)),
+        ((5, 40, 23, 131), 70, (1, 1, 1, 1)),
     ],
 )
 def test_winograd(shape, channels, paddings, with_numba):

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import jdispatch as jd
 from jdispatch import paddle
 
 from .cases import CASES
@@ -35,3 +36,12 @@ def test_agrees_with_paddle(name, answers, jobs):
             np.testing.assert_allclose(ours, expected, rtol=0, atol=3e-6 * scale, err_msg=where)
         else:
             np.testing.assert_array_equal(ours, expected, err_msg=where)
+
+
+def test_nan_survives_a_long_maximum():
+    """JAX 0.10's `max` loses it from about 4,096 elements on."""
+    x = np.ones((1, 4, 64, 64), np.float32)
+    x[..., 32, 1] = np.nan
+    phi = jd.ops.phi
+    assert np.isnan(phi.pool2d(x, [1, 1], "max", global_pooling=True)).all()
+    assert np.isnan(phi.softmax(x.reshape(4, -1))).all()

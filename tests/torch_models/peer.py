@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 
 from jdispatch.torch import from_exported
 
+QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
 
 def module(forward, **members):
     """A module with `forward(self, ...)`. Tensors among `members` become its buffers."""
@@ -61,9 +63,9 @@ def check(model, *args, converted=None, tolerance=2e-5, **kwargs):
         outputs = jax.tree.leaves(apply(params, *args, **kwargs))
         return sum(jnp.vdot(y, c) for y, c in zip(outputs, cotangents))
 
-    found = jax.jit(jax.grad(loss))(params, to_jax(cotangents))
+    found = jax.jit(jax.grad(loss), compiler_options=QUICK_COMPILE)(params, to_jax(cotangents))
     assert apply.trainable == weights.keys()
-    assert not any(np.any(found[name]) for name in found.keys() - weights.keys())
+    assert not any(np.any(found[name]) for name in found.keys() & dict(model.named_buffers()))
     # Some gradients, such as that of a key's bias, are zero but for rounding.
     floor = 1e-2 * max(gradient.abs().max().item() for gradient in gradients)
     for name, gradient in zip(weights, gradients):

@@ -1,0 +1,71 @@
+"""The kernels of `nn::fused_linear`, against the definition written out in NumPy."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import jdispatch as jd
+
+ANY = (-math.inf, math.inf)
+
+
+def arguments(rows, terms, channels, transposed, residual=True):
+    rng = np.random.default_rng(0)
+    weight = (channels, terms) if transposed else (terms, channels)
+    shapes = (*rows, terms), weight, (4, channels), (*rows, channels)
+    *arrays, addend = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    return [*arrays, addend if residual else None, transposed]
+
+
+def check(x, weight, affine, residual, transposed, clip, gated, kernel="tiles"):
+    if kernel == "tiles":
+        pytest.importorskip("numba")
+    with jd.use_kernel(jd.ops.nn.fused_linear, kernel):
+        actual = jd.ops.nn.fused_linear(x, weight, affine, residual, transposed, clip, gated)
+    y = np.float64(x) @ (weight.T if transposed else weight) * affine[0] + affine[1]
+    y = y if residual is None else y + residual
+    scale = np.nanmax(np.abs(y))
+    y = np.clip(y, *clip)
+    expected = (y * np.clip(y / 6 + 0.5, 0, 1) if gated else y) * affine[2] + affine[3]
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-6 * scale)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "terms", "channels"),
+    [
+        ((17,), 40001, 3),
+        ((3, 7), 5, 5003),
+        ((49,), 700, 89),
+        ((2, 1003), 67, 57),
+        ((130,), 259, 1041),
+        ((9001,), 64, 1),
+    ],
+)
+def test_any_sizes(rows, terms, channels, transposed):
+    check(*arguments(rows, terms, channels, transposed), ANY, transposed)
+
+
+@pytest.mark.parametrize("kernel", ["tiles", "default"])
+@pytest.mark.parametrize("residual", [False, True])
+def test_nan_stays_in_its_row_and_its_channel(kernel, residual):
+    given = arguments((50,), 128, 100, True, residual)
+    given[0][49, 3] = given[1][99, 127] = np.nan
+    check(*given, (0.0, 6.0), False, kernel)
+
+
+def test_it_passes_opcheck():
+    jd.opcheck(jd.ops.nn.fused_linear, (*arguments((2, 3), 4, 5, False), ANY, False))
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "text"),
+    [(4, True, r"`weight` must be \[5, 4\]"), (3, np.ones((3, 4)), "`residual`"), (5, [1], "clip")],
+)
+def test_what_would_lead_the_kernel_astray_is_refused(index, value, text):
+    given = [*arguments((3,), 4, 5, False), ANY, False]
+    given[index] = value
+    with pytest.raises(jd.DispatchError, match=text):
+        jax.eval_shape(lambda: jd.ops.nn.fused_linear(*given))

@@ -1,0 +1,42 @@
+"""Small random models of other families: outputs and gradients."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from torch_models.peer import check  # noqa: E402
+
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
+TEXT = {"vocab_size": 50, "num_hidden_layers": 1, "initializer_range": 0.2, **SIZES}
+SPEECH = {"conv_dim": (8,), "conv_stride": (5,), "conv_kernel": (10,), "num_conv_pos_embeddings": 4}
+FAMILIES = {
+    "llama": ("text", {**TEXT, "num_key_value_heads": 2}),
+    "t5": ("pair", {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1}),
+    "wav2vec2": ("sound", {**TEXT, **SPEECH}),
+    "swin": ("image", {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [2],
+                       "num_heads": [2], "window_size": 4, "initializer_range": 0.2}),
+    "regnet": ("image", {"embedding_size": 8, "hidden_sizes": [16], "depths": [1],
+                         "groups_width": 8}),
+}  # fmt: skip
+
+
+def inputs(kind):
+    if kind == "image":
+        return {"pixel_values": torch.randn(2, 3, 16, 16)}
+    if kind == "sound":
+        return {"input_values": torch.randn(2, 60)}
+    mask = torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
+    text = {"input_ids": torch.randint(50, (2, 7)), "attention_mask": mask, "use_cache": False}
+    return text | ({"decoder_input_ids": torch.randint(50, (2, 5))} if kind == "pair" else {})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers(family):
+    kind, settings = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(family, **settings)
+    check(transformers.AutoModel.from_config(config).eval(), **inputs(kind))
+
+
+def test_a_recurrent_network():
+    check(torch.nn.LSTM(4, 3, bidirectional=True), torch.randn(3, 2, 4))
