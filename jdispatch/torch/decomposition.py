@@ -66,9 +66,9 @@ def _with_detaches(program: Any) -> Any:
 
 def _is_in_place(node: Any) -> bool:
     schema = getattr(node.target, "_schema", None)
-    return bool(schema and len(schema.returns) == 1 and schema.is_mutable) and bool(
-        node.args and schema.arguments[0].is_write and schema.returns[0].alias_info
-    )
+    if schema is None or len(schema.returns) != 1 or not node.args:
+        return False
+    return bool(schema.arguments[0].is_write and schema.returns[0].alias_info)
 
 
 def _call(beside: Any, overload: Any, *args: Any) -> Any:

@@ -190,7 +190,8 @@ class _Product:
             return self._linear(self.x, self.weight, affine, self.residual, activation).reshape(
                 shape
             )
-        x, residual = (y if y is None else jnp.moveaxis(y, 1, -1) for y in (self.x, self.residual))
+        x = jnp.moveaxis(self.x, 1, -1)
+        residual = None if self.residual is None else jnp.moveaxis(self.residual, 1, -1)
         if self._is_pointwise:
             down, across = self.geometry[0]
             x = jax.lax.slice(x, (0,) * 4, x.shape, (1, down, across, 1))

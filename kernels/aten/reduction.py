@@ -123,7 +123,7 @@ _define_spread("std", _root)
 )
 def var_mean(x: Array, dims: Ints | None, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
     variance = jd.ops.aten.var.correction(x, dims, correction=correction, keepdim=keepdim)
-    return variance, mean_over(x, dims, keepdim)
+    return variance, mean_over(x, dims, keepdim, dtype=None)
 
 
 def _keeping_nan(extreme: Reduce, x: Array, axes: Ints, keepdim: bool, **options: Any) -> Array:

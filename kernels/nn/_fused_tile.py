@@ -143,7 +143,7 @@ class _Tile:
         with builder.if_then(self.gated):
             update(lambda total, *_: self._hardswish(total))
         affine(2)
-        places(self.out, lambda total, *at: emit_store_first(builder, *at, builder.load(total)))
+        places(self.out, lambda total, at, n: emit_store_first(builder, at, n, builder.load(total)))
 
     def _emit_runs(self, add_term: Callable[[Any], None]) -> None:
         builder, (ahead, step) = self.builder, self.ahead

@@ -60,7 +60,7 @@ def fused_conv2d(
         )
     else:
         images = x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
-        edges, layout = (paddings[:2], paddings[2:]), ("NHWC", "OIHW", "NHWC")
+        edges, layout = list(zip(paddings[::2], paddings[1::2])), ("NHWC", "OIHW", "NHWC")
         y = lax.conv_general_dilated(
             images, filter, strides, edges, None, dilations, layout, groups
         )
