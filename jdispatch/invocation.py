@@ -61,12 +61,26 @@ class Invoker:
         leading = [*self._roles[: schema.positional_count], Role.ATTRIBUTE]
         self.direct_count = leading.index(Role.ATTRIBUTE) if self._is_plain else -1
         """A call with no more arguments than this, all by position, can go to `direct`."""
+        self.is_direct = self._is_plain
+        """Whether any call can. That ends with the first attribute that jit's cache may mistake."""
         self.routes: dict[tuple[Any, ...], Route] = {}
         """By the number of positional arguments, then the keywords."""
 
     @functools.cached_property
     def direct(self) -> Callable[..., Any]:
-        return self._jit(lambda *args: self._named(self._functional(self.binder.bind(args, {}))))
+        """A jitted function whose static arguments are the attributes."""
+        static = {i: a for i, a in enumerate(self.schema.arguments) if a.role is Role.ATTRIBUTE}
+        positions = [index for index, argument in static.items() if not argument.kwarg_only]
+        names = {name for a in static.values() for name in (a.name, a.python_name)}
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            attributes = [args[index] for index in positions if index < len(args)]
+            attributes += [kwargs[name] for name in names & kwargs.keys()]
+            if not all(map(_is_unmistakable, attributes)):
+                raise TypeError("this call needs a route")
+            return self._named(self._functional(self.binder.bind(args, kwargs)))
+
+        return self._jit(run, static_argnums=positions, static_argnames=names)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Takes any call, and prepares a route for the next one like it."""
@@ -117,6 +131,8 @@ class Invoker:
         ]
         route = self.routes.setdefault((count, *names), Route(is_operand))
         attributes, operands = route.attributes(given), route.operands(given)
+        if not all(map(_is_unmistakable, attributes)):
+            self.is_direct = False
         if not all(isinstance(leaf, _PLAIN) for leaf in jax.tree.leaves(attributes)) or not all(
             isinstance(leaf, (jax.Array, np.ndarray, *_PLAIN)) for leaf in jax.tree.leaves(operands)
         ):
@@ -185,6 +201,13 @@ class Invoker:
 @functools.cache
 def _named_tuple(names: tuple[str, ...]) -> type:
     return collections.namedtuple("Results", names, rename=True)
+
+
+def _is_unmistakable(value: Any) -> bool:
+    """Whether type and `==` identify it. They take 0.0 for -0.0 and (1,) for (1.0,)."""
+    if type(value) is float:
+        return abs(value) > 0
+    return value is None or type(value) in (bool, int, str)
 
 
 def _getter(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:

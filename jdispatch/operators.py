@@ -94,14 +94,16 @@ class Operator(Shown, Generic[P, R]):
             try:
                 invoker = self._invoker or self._ready()
                 try:
-                    if not kwargs and len(args) <= invoker.direct_count:
-                        return invoker.direct(*args)
+                    if invoker.is_direct or (not kwargs and len(args) <= invoker.direct_count):
+                        return invoker.direct(*args, **kwargs)
                     if route := invoker.routes.get((len(args), *kwargs)):
                         given = (*args, *kwargs.values())
                         if program := route.programs.get(repr(route.attributes(given))):
                             return program(*route.operands(given))
-                except TypeError:
-                    pass  # The general way sees the arguments untraced, and says what is wrong.
+                except (TypeError, ValueError) as error:
+                    # The general way sees the arguments untraced, and takes them or says why not.
+                    if is_kernel_failure(error):
+                        raise
                 return invoker.call(args, kwargs)
             except Exception as error:
                 __tracebackhide__ = True

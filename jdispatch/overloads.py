@@ -143,7 +143,7 @@ def listing(title: str, operators: Iterable[Operator[..., Any]]) -> Sheet:
         (
             op.__name__,
             "composite" if table.definition.composite else ", ".join(table.kernels) or "none",
-            str(table.schema).removeprefix(op.name),
+            table.schema,
         )
         for op in operators
         if (table := op._entry.table)

@@ -106,7 +106,7 @@ def test_listing(capsys, tmp_path, monkeypatch, ns):
     monkeypatch.syspath_prepend(tmp_path)
     main(["list", "--import", ns, ns, "array"])
     ours, shipped = capsys.readouterr().out.split("\n\n")
-    assert ours.endswith("cube      default, host  (Tensor x) -> Tensor")
+    assert ours.endswith(f"cube      default, host  {ns}::cube(Tensor x) -> Tensor")
     assert shipped.startswith("namespace array\n") and "\n  sort " in shipped
 
 

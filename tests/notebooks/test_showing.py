@@ -61,10 +61,11 @@ def test_an_operator_in_a_list_takes_one_line(notebook):
 
 def test_a_namespace_and_a_set_of_overloads(notebook):
     notebook.run('jd.op("NS::scale.int(int x) -> int", composite=True)(lambda x: x)')
+    prefix = f"{notebook.ns}::scale"
     for name in ("jd.ops.NS", "jd.ops.NS.scale"):
         assert tables(notebook.run(name))[0][1:] == [
-            ["scale", "default, host", "(Float<*b n> x, *, float by=2.0) -> Float<*b n>"],
-            ["scale.int", "composite", "(int x) -> int"],
+            ["scale", "default, host", f"{prefix}(Float<*b n> x, *, float by=2.0) -> Float<*b n>"],
+            ["scale.int", "composite", f"{prefix}.int(int x) -> int"],
         ]
 
 
