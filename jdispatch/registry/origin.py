@@ -54,9 +54,10 @@ class Origin:
 
     @property
     def cell(self) -> str | None:
-        """The notebook's name for the cell, such as `In[3]`."""
+        """The notebook's name for the cell, such as `In[3]`. IPython 7 gives none."""
         shell = running_shell()
-        label = shell and shell.compile.format_code_name(self.file)
+        namer = shell and getattr(shell.compile, "format_code_name", None)
+        label = namer and namer(self.file)
         return label[1] if label else None
 
     @property
