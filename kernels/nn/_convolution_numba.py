@@ -1,7 +1,7 @@
 """The Numba kernel of `nn::fused_conv2d`, dense or depthwise.
 
-A unit of work is one panel of output channels over a share of the rows. It transposes its own
-weights, and copies bands of the input into a padded buffer, so that no tile meets a border.
+A task has a share of the output channels and of the rows. It transposes its weights, a group of
+panels at a time, and copies bands of the input into a padded buffer, so that no tile meets a border.
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ import jdispatch as jd
 from .._simd import LANES, load_first, store
 from .._tuning import share
 from ._fused_tile import HALF, PANEL, PIXELS, tile
-from ._panels import aligned, pack, row_parts, upcoming, zero
+from ._panels import GROUP, aligned, pack, row_parts, upcoming, zero
 
 Ints = Sequence[int]
-# Transposing a panel's weights costs what a few pixels do, so a unit should have many more.
-UNIT_PIXELS = 128
+# Transposing a panel's weights costs what a few pixels do, so a task should have many more.
+LEAST_PIXELS = 128
 # A band of this many numbers stays in the second-level cache.
 BAND = 1 << 16
 
@@ -66,39 +66,42 @@ def convolve(
         pitch += LANES  # Or the pixels under a tile would share a few of the cache's sets.
     row_pitch = (width + paddings[2] + paddings[3]) * pitch
     reach = (window_height - 1) * dilations[0] + 1
-    band_rows = min(max((BAND // row_pitch - reach) // strides[0] + 1, reach), out_height)
+    # Where the weights outweigh the image, it is copied whole, once for all of them.
+    room = max(BAND, 0 if depthwise else filter.size // 2)
+    band_rows = min(max((room // row_pitch - reach) // strides[0] + 1, reach), out_height)
     if not staged:
         band_rows = BAND // (16 * out_width) + 1
     band = aligned(staged * ((band_rows - 1) * strides[0] + reach) * row_pitch + 2 * PANEL)
     starts = np.empty(band_rows * out_width + PIXELS, np.intp)
     offsets = np.empty(depth * window_height * window_width, np.intp)
-    weights = aligned((offsets.size + 4) * PANEL)
+    size = (offsets.size + 4) * PANEL
+    group = 1 if depthwise else max(GROUP // size, 1)
+    weights = aligned(group * size)
     for i in range(window_height):
         for j in range(window_width):
             place = i * dilations[0] * row_pitch + j * dilations[1] * pitch
             for channel in range(depth):
                 offsets[(channel * window_height + i) * window_width + j] = place + channel
 
-    flat_filter = filter.reshape(-1)
+    flat_filter, source = filter.reshape(-1), band if staged else x.reshape(-1)
     rows = out.size // (out_width * out_channels)
-    panels, parts = (
-        -(-out_channels // PANEL),
-        row_parts(n_tasks, rows, -(-UNIT_PIXELS // out_width)),
-    )
-    for unit in range(*share(task, n_tasks, parts * panels)):
-        first = unit % panels * PANEL
-        count = min(PANEL, out_channels - first)
-        pack(weights, flat_filter, True, affine, first)
-        turn = 0
-        row, stop = share(unit // panels, parts, rows)
+    parts = row_parts(n_tasks, rows, -(-LEAST_PIXELS // out_width))
+    shares, held = n_tasks // parts, -1
+    begin, last = share(task % shares, shares, -(-out_channels // PANEL))
+    for panel in range(begin, last, group):
+        first, panels, turn = panel * PANEL, min(group, last - panel), 0
+        for i in range(panels):
+            pack(weights[i * size :], flat_filter, True, affine, first + i * PANEL)
+        row, stop = share(task // shares, parts, rows)
         while row < stop:
             image, top = divmod(row, out_height)
             taken = min(band_rows, stop - row, out_height - top if staged else rows)
-            for i in range(staged * ((taken - 1) * strides[0] + reach)):
+            is_stale, held = depthwise or (staged and held != row), row
+            for i in range(is_stale * ((taken - 1) * strides[0] + reach)):
                 source_row, at = top * strides[0] - paddings[0] + i, i * row_pitch
                 if 0 <= source_row < height:
                     start = (image * height + source_row) * width * channels + depthwise * first
-                    wanted = count if depthwise else channels
+                    wanted = min(PANEL, channels - first) if depthwise else channels
                     _stage_row(band, at, at + row_pitch, x, start, paddings[2], wanted, pitch)
                 else:
                     zero(band, at, at + row_pitch)
@@ -110,7 +113,6 @@ def convolve(
             pixels = taken * out_width
             for spare in range(PIXELS):
                 starts[pixels + spare] = starts[0]
-            source = band if staged else x.reshape(-1)
             for pixel in range(0, pixels, PIXELS):
                 position = (row * out_width + pixel) * out_channels + first
                 start, end = 0, offsets.size
@@ -120,10 +122,13 @@ def convolve(
                     above = paddings[0] - row % out_height * strides[0]
                     start = max(above - lower * strides[0], 0) * window_width
                     end = min((height + above - upper * strides[0]) * window_width, end)
-                ahead = upcoming(flat_filter, True, out_channels, first + PANEL, turn)
-                tile(
-                    source, starts, pixel, offsets, weights, depthwise, activation, band[:0], ahead,
-                    out, position, out_channels, pixels - pixel, count, start, end,
-                )  # fmt: skip
+                for i in range(panels):
+                    later = first + (panels + i) * PANEL
+                    tile(
+                        source, starts, pixel, offsets, weights[i * size :], depthwise, activation,
+                        band[:0], upcoming(flat_filter, True, out_channels, later, turn), out,
+                        position + i * PANEL, out_channels, pixels - pixel,
+                        min(PANEL, out_channels - first - i * PANEL), start, end,
+                    )  # fmt: skip
                 turn += 1
             row += taken

@@ -12,10 +12,8 @@ import numpy as np
 from .._tuning import share
 from ._fused_tile import PANEL, PIXELS, tile
 from ._memory import use_huge_pages
-from ._panels import aligned, multiples, pack, row_parts, upcoming
+from ._panels import GROUP, aligned, multiples, pack, row_parts, upcoming
 
-# The numbers in a group of panels.
-GROUP = 1 << 15
 # Packing a weight costs what several rows do, so each task should have many more.
 LEAST_ROWS = 384
 CORES = os.cpu_count() or 1

@@ -8,6 +8,9 @@ from .._simd import LANES, load_first, splat, store
 from ._fused_tile import PANEL, RUN
 from ._tiles import never_inline, transpose
 
+# A group of panels with this many numbers stays in the second-level cache.
+GROUP = 1 << 15
+
 
 @jd.numba_helper
 def aligned(size: int) -> np.ndarray:

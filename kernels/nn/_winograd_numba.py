@@ -13,7 +13,7 @@ import numpy as np
 
 import jdispatch as jd
 
-from .._simd import LANES, fma, load, load_first, splat, store, store_first, where
+from .._simd import LANES, fma, load, load_first, prefetch, splat, store, store_first, where
 from .._tuning import share
 from ._fused_tile import PANEL, PIXELS, RUN, tile
 from ._panels import aligned, multiples, pack, row_parts
@@ -70,6 +70,8 @@ def _pixel_row(x: np.ndarray, image: int, row: int, column: int, channel: int) -
     height, width, channels = x.shape[-3:]
     at = ((image * height + row) * width + column) * channels + channel
     count = (channels - channel) * (0 <= row < height)
+    for ahead in (6, 7):  # What the next block but one adds.
+        prefetch(x, at + ahead * channels)
     return _mix_pixels(
         load_first(x, at, count * (0 <= column < width), 0),
         load_first(x, at + channels, count * (0 <= column + 1 < width), 0),
@@ -116,7 +118,7 @@ def _finish_block(
     for i in range(min(2, height - top)):
         for j in range(min(2, width - left)):
             position = ((image * height + top + i) * width + left + j) * channels + first
-            for lane in range(0, PANEL, LANES):
+            for lane in range(0, min(PANEL, channels - first), LANES):
                 start = at + (4 * i + j) * step + lane
                 a = _signed_sum(products, start, step, 1 - 2 * j)
                 b = _signed_sum(products, start + 4 * step, step, 1 - 2 * j)
@@ -181,8 +183,8 @@ def convolve(
                     fetched += channels // RUN * LANES
                     tile(
                         source, starts, block, offsets, matrix, False, plain, packed[:0], ahead,
-                        products, k * product_step + block * PANEL, PANEL, PIXELS, PANEL,
-                        0, channels,
+                        products, k * product_step + block * PANEL, PANEL, PIXELS,
+                        min(PANEL, out_channels - first), 0, channels,
                     )  # fmt: skip
             maps = factors[16 * size :]
             for block in range(blocks):
