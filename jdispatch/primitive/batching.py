@@ -38,7 +38,8 @@ def batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], /, **params: 
     if not any(outer.mapped) and not is_collective:
         results = call.bind(*operands)
         return results, [None] * len(results)
-    has_rule = not call.maps and Rule.VMAP in call.entry.read().rules
+    table = call.entry.read()
+    has_rule = not call.maps and Rule.VMAP in table.rules
     if not (has_rule or is_collective) and inferred.batch and _can_fold(outer, inferred.batch):
         results = call.bind(*_folded(outer, inferred.batch, operands))
     else:
@@ -47,8 +48,8 @@ def batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], /, **params: 
     batched = [True] * len(results)
     if has_rule and outer.size != 0:
         batched = _batched_by_rule(call, outer, operands)
-    elif is_collective and not call.maps and outer.size != 0:
-        kernel = call.entry.read().reference
+    elif is_collective and table.reference and not call.maps and outer.size != 0:
+        kernel = table.reference
         batched = compat.batched_results(
             trace_kernel(call, kernel, types).jaxpr, axis, outer.mapped
         )

@@ -65,7 +65,7 @@ def strip_loader(count: int) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             zero = context.get_value_type(Vector(array.dtype))(None)
             slots = [cgutils.alloca_once_value(builder, zero) for _ in range(count)]
-            for offset, at, active, _ in _columns(builder, *values[1:], range(count)):
+            for offset, at, active, _ in _columns(builder, values[1], values[2], range(count)):
                 call = (array, types.intp, mask), (values[0], at, active)
                 builder.store(_emit_call(context, builder, load_masked, *call), slots[offset])
             return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
@@ -82,7 +82,7 @@ def store_strip(typing: Any, array: Any, place: Any, mask: Any, vectors: Any) ->
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         kinds = array, types.intp, vectors.dtype, mask
         strip = cgutils.unpack_tuple(builder, values[3])
-        for offset, at, active, _ in _columns(builder, *values[1:3], range(len(strip))):
+        for offset, at, active, _ in _columns(builder, values[1], values[2], range(len(strip))):
             _emit_call(
                 context, builder, store_masked, kinds, (values[0], at, strip[offset], active)
             )
