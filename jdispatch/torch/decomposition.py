@@ -1,13 +1,16 @@
 """Has PyTorch remove a program's mutations, and expand the operators that jdispatch lacks."""
 
 import copy
+import dataclasses
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_structure
 
 import jdispatch as jd
+from jdispatch.legacy import UnsupportedError
 
 aten = torch.ops.aten
 
@@ -26,14 +29,34 @@ def counterparts(overloads: Iterable[Any]) -> dict[Any, Any]:
 
 
 def decompose(program: Any) -> Any:
+    """The result takes and returns the leaves of what `program` does."""
     table = torch.export.default_decompositions().materialize()
     kept = counterparts(table)
     with warnings.catch_warnings():
         # PyTorch's own copying of a program trips over a class that it has deprecated.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        return _with_detaches(program).run_decompositions(
-            {overload: rule for overload, rule in table.items() if overload not in kept}
-        )
+        try:
+            return _with_detaches(_flattened(program)).run_decompositions(
+                {overload: rule for overload, rule in table.items() if overload not in kept}
+            )
+        except (AssertionError, RuntimeError) as error:
+            raise UnsupportedError(f"PyTorch can't decompose the program: {error}") from error
+
+
+def _flattened(program: Any) -> Any:
+    """With flat inputs and outputs. Rebuilding a class, such as a cache, would be traced too."""
+    root, spec = program.module_call_graph[0], program.call_spec
+    inputs, outputs = (tuple(range(part.num_leaves)) for part in (spec.in_spec, spec.out_spec))
+    signature = dataclasses.replace(
+        root.signature,
+        in_spec=tree_structure((inputs, {})),
+        out_spec=tree_structure(outputs),
+        forward_arg_names=None,
+    )
+    program = copy.copy(program)
+    program._module_call_graph = [dataclasses.replace(root, signature=signature)]
+    program.example_inputs = None
+    return program
 
 
 def _blocks_without_gradient(root: Any) -> list[Any]:

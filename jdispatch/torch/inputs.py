@@ -68,23 +68,21 @@ class _Sized:
 
 
 class Inputs:
-    """`program`'s inputs. Its guards are joined by those of the `original` that it came from."""
+    """The inputs of `program`, which was decomposed from `original`."""
 
     def __init__(self, program: Any, original: Any) -> None:
-        specs = program.graph_signature.input_specs
-        placeholders = program.graph.find_nodes(op="placeholder")
-        nodes = [n for n, spec in zip(placeholders, specs) if spec.kind.name == "USER_INPUT"]
-        args, kwargs = trees.build(program.call_spec.in_spec, itertools.count())
-        names = program.module_call_graph[0].signature.forward_arg_names
+        nodes = _user_placeholders(program)
+        args, kwargs = trees.build(original.call_spec.in_spec, itertools.count())
+        names = original.module_call_graph[0].signature.forward_arg_names
         names = names or [*(f"arg_{i}" for i in range(len(args))), *kwargs]
         self._templates = dict(zip(names, [*args, *kwargs.values()]))
 
-        children = [c for part in program.call_spec.in_spec.children() for c in part.children()]
-        paths = [
-            (_pytree.MappingKey(name), *path)
-            for name, spec in zip(names, children)
-            for path, _ in _pytree.tree_leaves_with_path(spec.unflatten(range(spec.num_leaves)))
-        ]
+        examples = original.example_inputs or original.call_spec.in_spec.unflatten(
+            range(len(nodes))
+        )
+        named = dict(zip(names, [*examples[0], *(examples[1][name] for name in kwargs)]))
+        found = _pytree.tree_leaves_with_path(named)
+        paths = [path for path, _ in found]
         self._inputs = [
             _declared(f"{path[0].key}{_pytree.keystr(path[1:])}", node.meta["val"])
             for path, node in zip(paths, nodes, strict=True)
@@ -92,6 +90,12 @@ class Inputs:
         self.paths = {node.name: input.path for node, input in zip(nodes, self._inputs)}
         """The path of each input, by its name in the graph."""
         self._signature = self._signature_of(len(args))
+        self._twins = [
+            (i, j)
+            for i, j in itertools.combinations(range(len(nodes)), 2)
+            if self._inputs[i].type and found[i][1] is found[j][1]
+            if bool(nodes[i].users) != bool(nodes[j].users)
+        ]
 
         assumed = dict.fromkeys([*original._guards_code, *program._guards_code])
         code = [guard for guard in assumed if ".stride()" not in guard and "_offset()" not in guard]
@@ -124,6 +128,12 @@ class Inputs:
                     (tensors if input.type else statics)[index] = input.convert(value)
             elif not all(self._inputs[index].is_fixed for index in jax.tree.leaves(template)):
                 raise self._misuse(f"`{name}` is missing")
+        for i, j in self._twins:
+            if _differ(tensors[i], tensors[j]):
+                raise ArgumentError(
+                    f"`{self._inputs[i].path}` and `{self._inputs[j].path}` differ, but the export "
+                    "got one tensor for both and reads just one. Export with a `.clone()`"
+                )
         return tensors, tuple(statics)
 
     def _misuse(self, why: str) -> ArgumentError:
@@ -143,6 +153,16 @@ class Inputs:
             condition = str(error).removeprefix("Guard failed: ")
             raise ShapeError(f"the export assumed {condition}, but {found}") from None
         return values
+
+
+def _user_placeholders(program: Any) -> list[Any]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [node for node, spec in pairs if spec.kind.name == "USER_INPUT"]
+
+
+def _differ(a: Any, b: Any) -> bool:
+    is_known = a is not b and not any(isinstance(x, jax.core.Tracer) for x in (a, b))
+    return is_known and not np.array_equal(a, b, equal_nan=True)
 
 
 def _declared(path: str, example: Any) -> _Input:

@@ -22,13 +22,11 @@ class Model:
     trainable: frozenset[str]
     """The names in `params` that PyTorch would train: no buffers, and nothing frozen."""
 
-    def __init__(self, program: Any, state: State, inputs: Inputs) -> None:
-        if program.graph_signature.backward_signature is not None:
-            raise UnsupportedError("the program includes its backward pass; export the forward one")
+    def __init__(self, program: Any, original: Any, state: State) -> None:
         reader = Reader()
         self._graph = reader.read(program.graph_module)
-        self._state, self._inputs = state, inputs
-        self._out_spec = program.call_spec.out_spec
+        self._state, self._inputs = state, Inputs(program, original)
+        self._out_spec = original.call_spec.out_spec
         self._roles = [(s.kind.name, s.target) for s in program.graph_signature.output_specs]
         self._run = jax.jit(self._flat, static_argnums=2) if reader.is_jittable else self._flat
         self.trainable = state.trainable
@@ -76,6 +74,8 @@ def from_exported(program: torch.export.ExportedProgram) -> tuple[Model, dict[st
         raise ArgumentError(
             f"expected what `torch.export.export(module, args)` returns, not {type(program)}"
         )
+    if any("GRADIENT" in spec.kind.name for spec in program.graph_signature.output_specs):
+        raise UnsupportedError("the program includes its backward pass; export the forward one")
     functional = decompose(program)
     state = State(functional)
-    return Model(functional, state, Inputs(functional, program)), state.params(functional)
+    return Model(functional, program, state), state.params(functional)

@@ -144,6 +144,26 @@ def normal(x: Array, mean: float, std: float, *, generator: None) -> Array:
     return _like(x, generator, lambda *draw: mean + std * jax.random.normal(*draw))
 
 
+@jd.op(f"aten::exponential(Tensor self, float lambd=1., {_GENERATOR}", composite=True)
+def exponential(x: Array, rate: float, *, generator: None) -> Array:
+    return _like(x, generator, lambda *draw: jax.random.exponential(*draw) / rate)
+
+
+_INTEGERS = f"SymInt high, SymInt[] size, *, ScalarType? dtype=4, {PLACEMENT}) -> Tensor"
+
+
+@jd.op(f"aten::randint.low(SymInt low, {_INTEGERS}", composite=True)
+def randint(low: int, high: int, size: Ints, *, dtype: np.dtype | None, **placement: Any) -> Array:
+    if low >= high:
+        raise jd.ArgumentError(f"`low` must be less than `high`, but they are {low} and {high}")
+    return cast(jax.random.randint(_next_key(), tuple(size), low, high), given_or(dtype, np.int64))
+
+
+@jd.op(f"aten::randint({_INTEGERS}", composite=True)
+def randint_from_zero(high: int, size: Ints, **options: Any) -> Array:
+    return randint(0, high, size, **options)
+
+
 @jd.op(
     "aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)", composite=True
 )

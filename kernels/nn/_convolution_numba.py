@@ -1,7 +1,7 @@
 """The Numba kernel of `nn::fused_conv2d`, dense or depthwise.
 
 A task has a share of the output channels and of the rows. It transposes its weights, a group of
-panels at a time, and copies bands of the input into a padded buffer, so that no tile meets a border.
+panels at a time, and copies bands of the input into a padded buffer, so no tile meets a border.
 """
 
 from collections.abc import Sequence

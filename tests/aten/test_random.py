@@ -117,6 +117,8 @@ def test_attention_dropout_acts_on_the_weights():
         (lambda x: aten.bernoulli(x + 0.8), 0.8, 0.4),
         (lambda x: aten.uniform(x, -1.0, 2.0), 0.5, 0.75**0.5),
         (lambda x: aten.normal_functional(x, 3.0, 0.5), 3.0, 0.5),
+        (lambda x: aten.exponential(x, 4.0), 0.25, 0.25),
+        (lambda x: aten.randint(2, 4, x.shape) + aten.randint(1, x.shape), 2.5, 0.5),
     ],
 )
 def test_draws_in_the_shape_of_a_tensor(draw, mean, deviation):

@@ -224,3 +224,11 @@ def test_what_is_no_program_or_has_no_values():
         from_exported(nn.ReLU())
     with torch.device("meta"), pytest.raises(UnsupportedError, match="`weight` is on the meta"):
         convert(nn.Linear(2, 2), torch.ones(2))
+
+
+def test_inputs_that_were_one_tensor_must_stay_equal():
+    x = torch.ones(2)
+    apply, params = convert(module(lambda self, a, b: a - 3 * b), x, x)
+    assert apply(params, x, jnp.ones(2)).tolist() == [-2, -2]
+    with pytest.raises(jd.ArgumentError, match="`a` and `b` differ"):
+        apply(params, x, x + 1)

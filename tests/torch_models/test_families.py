@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from torch_models.peer import check  # noqa: E402
+from torch_models.peer import assert_same, check, convert  # noqa: E402
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
 TEXT = {"vocab_size": 50, "num_hidden_layers": 1, "initializer_range": 0.2, **SIZES}
@@ -36,6 +36,20 @@ def test_transformers(family):
     kind, settings = FAMILIES[family]
     config = transformers.AutoConfig.for_model(family, **settings)
     check(transformers.AutoModel.from_config(config).eval(), **inputs(kind))
+
+
+def test_decoding_with_a_cache():
+    from transformers.integrations.executorch import register_dynamic_cache_export_support
+
+    register_dynamic_cache_export_support()
+    config = transformers.AutoConfig.for_model("llama", **TEXT)
+    model, ids = transformers.AutoModel.from_config(config).eval(), torch.randint(50, (2, 6))
+    prefill, params = convert(model, ids[:, :5])
+    with torch.no_grad():
+        _, (name, cache) = model(ids[:, :5]).items()
+    step, _ = convert(model, ids[:, 5:], **{name: cache})
+    ours = step(params, ids[:, 5:], **{name: prefill(params, ids[:, :5])[name]})
+    assert_same(ours.last_hidden_state, model(ids).last_hidden_state[:, 5:])
 
 
 def test_a_recurrent_network():

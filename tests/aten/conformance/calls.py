@@ -22,8 +22,9 @@ INNER = {
     "embedding_dense_backward", "native_group_norm_backward", "native_layer_norm_backward",
 }  # fmt: skip
 UNSPECIFIED_VALUES = {
-    "bernoulli", "dropout", "empty", "empty_like", "empty_strided", "native_dropout",
-    "normal_functional", "rand", "rand_like", "randn", "randn_like", "randperm", "uniform",
+    "bernoulli", "dropout", "empty", "empty_like", "empty_strided", "exponential", "native_dropout",
+    "normal_functional", "rand", "rand_like", "randint", "randn", "randn_like", "randperm",
+    "uniform",
 }  # fmt: skip
 # Sums of many terms round in proportion to the terms, however small the sum comes out.
 ACCUMULATING = (
