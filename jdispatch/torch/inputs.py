@@ -72,14 +72,13 @@ class Inputs:
 
     def __init__(self, program: Any, original: Any) -> None:
         nodes = _user_placeholders(program)
-        args, kwargs = trees.build(original.call_spec.in_spec, itertools.count())
+        spec = original.call_spec.in_spec
+        args, kwargs = trees.build(spec, itertools.count())
         names = original.module_call_graph[0].signature.forward_arg_names
         names = names or [*(f"arg_{i}" for i in range(len(args))), *kwargs]
         self._templates = dict(zip(names, [*args, *kwargs.values()]))
 
-        examples = original.example_inputs or original.call_spec.in_spec.unflatten(
-            range(len(nodes))
-        )
+        examples = original.example_inputs or spec.unflatten(range(len(nodes)))
         named = dict(zip(names, [*examples[0], *(examples[1][name] for name in kwargs)]))
         found = _pytree.tree_leaves_with_path(named)
         paths = [path for path, _ in found]
