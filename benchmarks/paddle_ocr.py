@@ -37,6 +37,8 @@ def serve(threads: int) -> None:
                 prefix, x = request
                 config = inference.Config(f"{prefix}.pdmodel", f"{prefix}.pdiparams")
                 assert config.mkldnn_enabled(), "Paddle 2.6's default is oneDNN"
+                if "avx512f" not in pathlib.Path("/proc/cpuinfo").read_text():
+                    config.delete_pass("self_attention_fuse_pass")  # It would crash.
                 config.disable_glog_info()
                 config.enable_memory_optim()
                 config.set_cpu_math_library_num_threads(threads)

@@ -94,7 +94,7 @@ def _top_k(size: str, shape: tuple[int, ...], k: int) -> Case:
         size,
         f"{k} of {label(shape)}",
         distinct,
-        ours=lambda x: jd.ops.array.top_k(x, k),
+        ours=lambda x: list(jd.ops.array.top_k(x, k)),
         stock={"top_k": lambda x: jax.lax.top_k(x, k)},
         torch={"topk": lambda x: tuple(x.topk(k))},
         gradient=(0,),

@@ -142,7 +142,7 @@ class _Walk:
                 return kind.__name__, (source, *options)
         if _package(kind.__module__) == "numba":
             return f"{kind.__name__} {getattr(value, 'name', '')}", ()
-        if _package(kind.__module__) == "llvmlite":
+        if _package(kind.__module__) == "llvmlite" and kind.__str__ is not object.__str__:
             return f"{kind.__name__} {value}", ()  # Its state changes when it is first printed.
         if kind.__name__ in _TRANSPARENT_WRAPPERS:
             return kind.__name__, (value.__wrapped__,)

@@ -71,6 +71,15 @@ count_before.register_kernel("cpu", name="vector_tree", when=_is_searched)(
     cpu_kernel("_searching_numba:searchsorted", _search_tasks)
 )
 
+
+# So short a search costs less than a call of a kernel, or than XLA's loop.
+@count_before.register_kernel(
+    "cpu", name="unrolled", when=lambda sorted, values, _: max(sorted.size, values.size) <= 16
+)
+def _(sorted: Array, values: Array, right: bool) -> Array:
+    return jnp.searchsorted(sorted, values, "right" if right else "left", method="scan_unrolled")
+
+
 count_before.register_interface(
     jd.interfaces.Cost, lambda sorted, values, _: comparisons(values.size, sorted.size)
 )

@@ -160,3 +160,20 @@ def test_without_numba_its_kernels_are_passed_over(ns, monkeypatch):
     op = jd.op(f"{ns}::f(Float<n> x) -> Float<n>")(lambda x: x + 5)
     op.register_kernel("cpu")(jd.numba_kernel(increment))
     assert op(jnp.zeros(1)) == 5
+
+
+def test_the_shipped_kernels_have_the_same_digests_in_every_process():
+    pytest.importorskip("numba")
+    source = """
+        import importlib, pkgutil
+        import jdispatch_kernels
+        from jdispatch.registry.fingerprint import fingerprint
+
+        for found in pkgutil.walk_packages(jdispatch_kernels.__path__, "jdispatch_kernels."):
+            if found.name.endswith("_numba"):
+                for name, value in vars(importlib.import_module(found.name)).items():
+                    if getattr(value, "__module__", None) == found.name and name[0] != "_":
+                        print(found.name, name, fingerprint(value))
+    """
+    first, second = (run_python(source, PYTHONHASHSEED=seed).splitlines() for seed in "12")
+    assert len(first) > 30 and first == second
