@@ -70,7 +70,7 @@ def message_types() -> dict[str, Any]:
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
     except ImportError as error:
         raise ImportError(
-            "Reading Paddle models needs protobuf: pip install 'jdispatch[paddle]'"
+            "Reading Paddle models needs the extra `paddle`: pip install protobuf"
         ) from error
 
     field = descriptor_pb2.FieldDescriptorProto
