@@ -1,6 +1,5 @@
 """A package of someone else's ships a namespace, and `python -m jdispatch` finds it."""
 
-import importlib.util
 import os
 import re
 import shutil
@@ -47,8 +46,6 @@ def site(tmp_path_factory):
     """A folder into which the package has been built and installed."""
     pytest.importorskip("pip")
     project, site = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("site")
-    if not importlib.util.find_spec("setuptools"):
-        pytest.skip("needs setuptools")
     (project / "pyproject.toml").write_text(PROJECT)
     (project / "acme_operators.py").write_text(MODULE)
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
