@@ -1,5 +1,6 @@
 """What the `array` operators share: axes, and the terms on which their CPU kernels run."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,11 @@ def resolve_axis(operator: str, x: jax.Array, axis: int | None) -> tuple[jax.Arr
     if not -x.ndim <= axis < x.ndim:
         raise jd.ShapeError(f"array::{operator}: `axis` is {axis}, but the array has {x.ndim} axes")
     return x, axis % x.ndim
+
+
+def one_program(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Jits a composite's body, whose eager steps would each cost as much as the operator."""
+    return functools.partial(jax.jit, static_argnames=static, inline=True)
 
 
 def has_rows(x: Any, *_: Any, **__: Any) -> bool:

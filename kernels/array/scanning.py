@@ -11,7 +11,7 @@ import numpy as np
 import jdispatch as jd
 
 from .._tuning import task_count
-from ._rows import FLOATS, cpu_kernel, resolve_axis
+from ._rows import FLOATS, cpu_kernel, one_program, resolve_axis
 
 Array = jax.Array
 # Tasks share out columns in strips this wide, long enough for the processor to prefetch.
@@ -39,6 +39,7 @@ def _has_steps(x: Any, *_: Any) -> bool:
 
 
 @jd.op("array::cumsum(Tensor x, int? axis=-1) -> Tensor", composite=True)
+@one_program("axis")
 def cumsum(x: Array, axis: int | None = -1) -> Array:
     """The running sum along `axis`, as `jnp.cumsum`."""
     x, axis = resolve_axis("cumsum", jnp.atleast_1d(x), axis)
@@ -69,6 +70,7 @@ cumsum_columns.register_interface(jd.interfaces.Cost, lambda x, _: x.size)
 
 
 @jd.op("array::linear_recurrence(Tensor a, Tensor b, int axis) -> Tensor", composite=True)
+@one_program("axis")
 def linear_recurrence(a: Array, b: Array, axis: int) -> Array:
     """`h[t] = a[t] * h[t-1] + b[t]` along `axis`, from zero. `a` and `b` broadcast."""
     dtype = jnp.result_type(a, b)

@@ -18,6 +18,7 @@ from ._rows import (
     cpu_kernel,
     has_rows,
     is_convertible,
+    one_program,
     row_tasks,
 )
 
@@ -30,6 +31,7 @@ _INTEGERS = ("uint8", "int32", "int64")
 @jd.op(
     'array::searchsorted(Tensor sorted, Tensor values, str side="left") -> Tensor', composite=True
 )
+@one_program("side")
 def searchsorted(sorted: Array, values: Array, side: str = "left") -> Array:
     """Where each of `values` would go in the vector `sorted`, as `jnp.searchsorted`."""
     if side not in ("left", "right"):

@@ -14,6 +14,7 @@ from ._rows import (
     cpu_kernel,
     has_rows,
     is_convertible,
+    one_program,
     resolve_axis,
     row_tasks,
     rows_of_at_least,
@@ -26,6 +27,7 @@ Pair = tuple[Array, Array]
 
 
 @jd.op("array::median(Tensor x, int? axis=-1) -> Tensor", composite=True)
+@one_program("axis")
 def median(x: Array, axis: int | None = -1) -> Array:
     """The middle element along `axis`, or the mean of the middle two, as `jnp.median`."""
     x, axis = resolve_axis("median", jnp.asarray(x), axis)

@@ -16,6 +16,7 @@ from ._rows import (
     cpu_kernel,
     has_rows,
     is_convertible,
+    one_program,
     resolve_axis,
     row_tasks,
     rows_of_at_least,
@@ -26,6 +27,7 @@ Array = jax.Array
 
 
 @jd.op("array::sort(Tensor x, int? axis=-1, bool descending=False) -> Tensor", composite=True)
+@one_program("axis", "descending")
 def sort(x: Array, axis: int | None = -1, descending: bool = False) -> Array:
     """The elements in order along `axis`, with NaN as the greatest, as `jnp.sort`."""
     x, axis = resolve_axis("sort", jnp.asarray(x), axis)
@@ -90,6 +92,7 @@ scatter_rows.register_interface(jd.interfaces.Cost, lambda values, *_: values.si
 
 
 @jd.op("array::argsort(Tensor x, int? axis=-1, bool descending=False) -> Tensor", composite=True)
+@one_program("axis", "descending")
 def argsort(x: Array, axis: int | None = -1, descending: bool = False) -> Array:
     """The positions that sort `x` along `axis`, ties in their own order, as `jnp.argsort`."""
     x, axis = resolve_axis("argsort", jnp.asarray(x), axis)
@@ -116,6 +119,7 @@ def _(x: Array, descending: bool) -> Array:
 
 
 @jd.op("array::unique(Tensor x, int size, Scalar? fill_value=None) -> Tensor", composite=True)
+@one_program("size")
 def unique(x: Array, size: int, fill_value: Any = None) -> Array:
     """The `size` least distinct elements, as `jnp.unique`.
 
