@@ -3,9 +3,13 @@
 import importlib as _importlib
 import typing as _typing
 
-from jdispatch import notebooks as _notebooks
-from jdispatch.custom_classes import classes
-from jdispatch.definitions import define, op, op_family
+from jdispatch.api import notebooks as _notebooks
+from jdispatch.api.classes import classes
+from jdispatch.api.definitions import define, op, op_family
+from jdispatch.api.library import Library
+from jdispatch.api.namespaces import call, list_operators, operator_of, ops
+from jdispatch.api.operators import Operator
+from jdispatch.api.scopes import autocast, use_kernel
 from jdispatch.errors import (
     ArgumentError,
     DerivativeError,
@@ -17,6 +21,7 @@ from jdispatch.errors import (
     RegistrationError,
     SchemaError,
     ShapeError,
+    UnsupportedError,
 )
 from jdispatch.foreign import (
     cpp_kernel,
@@ -26,18 +31,14 @@ from jdispatch.foreign import (
     numba_kernel,
     numpy_kernel,
 )
-from jdispatch.library import Library
-from jdispatch.namespaces import call, list_operators, operator_of, ops
-from jdispatch.operators import Operator
 from jdispatch.registry import interfaces, traits
 from jdispatch.schema import Schema, parse_schema
-from jdispatch.scopes import autocast, use_kernel
 
 if _typing.TYPE_CHECKING:
     from jdispatch.inspection.autotune import autotune
     from jdispatch.inspection.cost import cost
     from jdispatch.inspection.explain import explain
-    from jdispatch.inspection.opcheck import opcheck
+    from jdispatch.inspection.opcheck.checking import opcheck
 else:
 
     def __getattr__(name):
@@ -99,5 +100,6 @@ __all__ = [  # noqa: RUF022
     "RegistrationError",
     "SchemaError",
     "ShapeError",
+    "UnsupportedError",
     "RedefinitionWarning",
 ]

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 import jdispatch as jd
-from jdispatch import compat
-from jdispatch.cache_dir import cache_dir
-from jdispatch.display import Sheet
+from jdispatch.base import compat
+from jdispatch.base.cache_dir import cache_dir
+from jdispatch.base.display import Sheet
 
 _HANDLER = """
 #include "xla/ffi/api/ffi.h"

@@ -33,6 +33,10 @@ class NotRegisteredError(DispatchError, AttributeError, LookupError):
     """No operator, overload, class or mapping has this name."""
 
 
+class UnsupportedError(DispatchError, NotImplementedError):
+    """A saved program asks for something that today's operators don't do."""
+
+
 class OpCheckError(DispatchError, AssertionError):
     """An operator's kernels, rules and traits disagree. `report` has every check's outcome."""
 

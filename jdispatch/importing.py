@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdispatch.errors import DispatchError, ShapeError
-from jdispatch.legacy import UnsupportedError
+from jdispatch.errors import DispatchError, ShapeError, UnsupportedError
 
 _KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
 

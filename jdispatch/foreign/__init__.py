@@ -1,9 +1,9 @@
 """Kernels that JAX can't trace, as named XLA FFI targets."""
 
 from jdispatch.foreign.host import is_kernel_failure
-from jdispatch.foreign.native_kernels import cpp_kernel, cuda_kernel, ffi_kernel
-from jdispatch.foreign.numba_kernels import numba_helper, numba_kernel
-from jdispatch.foreign.numpy_kernels import numpy_kernel
+from jdispatch.foreign.native.kernels import cpp_kernel, cuda_kernel, ffi_kernel
+from jdispatch.foreign.numba.kernels import numba_helper, numba_kernel
+from jdispatch.foreign.numpy.kernels import numpy_kernel
 
 __all__ = [
     "cpp_kernel",

@@ -5,7 +5,7 @@ import hashlib
 import os
 import tempfile
 
-from jdispatch.cache_dir import cache_dir
+from jdispatch.base.cache_dir import cache_dir
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 

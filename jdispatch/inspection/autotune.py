@@ -10,11 +10,16 @@ from typing import Any
 
 import jax
 
-from jdispatch import compat
-from jdispatch.display import Sheet, Shown
+from jdispatch.api.operators import OPERATORS
+from jdispatch.api.scopes import use_kernel
+from jdispatch.base import compat
+from jdispatch.base.display import Sheet, Shown
+from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import ArgumentError
 from jdispatch.inspection.comparison import Tolerance
-from jdispatch.inspection.kernel_checks import Kernels
+from jdispatch.inspection.opcheck.kernel_checks import Kernels
+from jdispatch.inspection.opcheck.samples import filled_in
+from jdispatch.inspection.opcheck.subject import Outcomes, Subject, exactly
 from jdispatch.inspection.program import (
     Reader,
     Site,
@@ -24,14 +29,9 @@ from jdispatch.inspection.program import (
     sites,
 )
 from jdispatch.inspection.recording import Recorded, distinct, record
-from jdispatch.inspection.samples import filled_in
-from jdispatch.inspection.subject import Outcomes, Subject, exactly
 from jdispatch.inspection.timing import is_clearly_faster, race
-from jdispatch.operators import OPERATORS
 from jdispatch.registry import selection, tuning
 from jdispatch.registry.kernel import CATCH_ALL
-from jdispatch.scopes import use_kernel
-from jdispatch.tracebacks import boundary
 
 _QUIET_SECONDS = 2.0
 """How long a run goes on before it shows its progress."""

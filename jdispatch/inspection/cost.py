@@ -8,12 +8,12 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 
-from jdispatch import compat
+from jdispatch.base import compat
+from jdispatch.base.tracebacks import boundary
 from jdispatch.inspection.program import Block, Node, Reader, Site, device_of, over_arrays
 from jdispatch.primitive.tracing import trace_kernel
 from jdispatch.registry.interfaces import Cost
 from jdispatch.schema import split_arguments
-from jdispatch.tracebacks import boundary
 
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "pvary", "name"}
 _SELECTIONS = {"slice", "dynamic_slice", "gather", "get"}

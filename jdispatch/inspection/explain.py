@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from jdispatch import compat
-from jdispatch.display import Sheet, Shown
+from jdispatch.base import compat
+from jdispatch.base.display import Sheet, Shown
+from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import ArgumentError
 from jdispatch.inspection.cost import site_cost
 from jdispatch.inspection.program import (
@@ -24,7 +25,6 @@ from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.primitive.tracing import OPAQUE, equations
 from jdispatch.registry.interfaces import Cost
 from jdispatch.registry.kernel import PLATFORMS
-from jdispatch.tracebacks import boundary
 
 _NOTES = {
     "cond": "in a branch of a `cond`, so it may not run",

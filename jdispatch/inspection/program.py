@@ -13,12 +13,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
-from jdispatch import compat
+from jdispatch.base import compat
 from jdispatch.errors import ArgumentError, KernelNotFoundError
 from jdispatch.primitive import avals
+from jdispatch.primitive.autodiff.linear_map import linear_map_p
 from jdispatch.primitive.call import CALL, Call, OperatorPrimitive
 from jdispatch.primitive.expansion import Target, expand
-from jdispatch.primitive.linear_map import linear_map_p
 from jdispatch.registry import contexts
 from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.registry.selection import Choice

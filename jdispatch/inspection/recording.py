@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jdispatch import compat
+from jdispatch.base import compat
 from jdispatch.inspection.program import Reader, Site, device_of, inspected_jaxpr, sites
 
 

@@ -1,10 +1,6 @@
 """What goes wrong with a saved program, as opposed to a call written today."""
 
-from jdispatch.errors import DispatchError, NotRegisteredError
-
-
-class UnsupportedError(DispatchError, NotImplementedError):
-    """A saved program asks for something that today's operators don't do."""
+from jdispatch.errors import NotRegisteredError
 
 
 class DeprecatedOperatorError(NotRegisteredError):

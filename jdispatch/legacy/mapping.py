@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from jdispatch.errors import ArgumentError, NotRegisteredError, RegistrationError
+from jdispatch.api.namespaces import ops
+from jdispatch.api.operators import Operator
+from jdispatch.errors import ArgumentError, NotRegisteredError, RegistrationError, UnsupportedError
 from jdispatch.legacy.binding import bind_arguments, check_fit, derive_signature, name_results
 from jdispatch.legacy.description import KernelSignature, MappingContext, OpDescription
-from jdispatch.legacy.errors import DeprecatedOperatorError, UnsupportedError
-from jdispatch.namespaces import ops
-from jdispatch.operators import Operator
+from jdispatch.legacy.errors import DeprecatedOperatorError
 from jdispatch.registry import contexts
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.traits import as_names

@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 
-from jdispatch.errors import ArgumentError
+from jdispatch.errors import ArgumentError, UnsupportedError
 from jdispatch.importing import checked, narrowed
-from jdispatch.legacy import UnsupportedError
 from jdispatch.paddle.interpreter import interpret
 from jdispatch.paddle.parameters import read_parameters
 from jdispatch.paddle.planning import plan

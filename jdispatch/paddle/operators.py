@@ -2,13 +2,8 @@
 
 from typing import Any
 
-from jdispatch.legacy import (
-    KernelSignature,
-    MappingContext,
-    OpDescription,
-    OpMapping,
-    UnsupportedError,
-)
+from jdispatch.errors import UnsupportedError
+from jdispatch.legacy import KernelSignature, MappingContext, OpDescription, OpMapping
 
 mapping = OpMapping(
     "phi",

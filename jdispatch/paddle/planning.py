@@ -4,8 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
-from jdispatch.errors import DispatchError, NotRegisteredError
-from jdispatch.legacy import DeprecatedOperatorError, OpDescription, UnsupportedError
+from jdispatch.errors import DispatchError, NotRegisteredError, UnsupportedError
+from jdispatch.legacy import DeprecatedOperatorError, OpDescription
 from jdispatch.paddle.operators import check_unread_attributes, mapping
 from jdispatch.paddle.program import Program
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jdispatch.errors import DispatchError
+from jdispatch.errors import DispatchError, UnsupportedError
 from jdispatch.importing import TensorType
-from jdispatch.legacy import OpDescription, UnsupportedError
+from jdispatch.legacy import OpDescription
 from jdispatch.paddle.messages import ATTRIBUTE_FIELDS, message_types
 
 DTYPES: dict[int, np.dtype] = {

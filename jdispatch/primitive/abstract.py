@@ -8,12 +8,12 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import mapped_aval, unmapped_aval
 
-from jdispatch import compat
+from jdispatch.base import compat
 from jdispatch.errors import KernelNotFoundError, ShapeError
 from jdispatch.primitive import avals
 from jdispatch.primitive.batch_axes import BatchAxes, batch_axes
 from jdispatch.primitive.call import Call, Map
-from jdispatch.primitive.partition import batch_sharding, place
+from jdispatch.primitive.sharding.partition import batch_sharding, place
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import Traced, split_results, trace_kernel, unpack
 from jdispatch.registry.table import Definition, Rule

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.interpreters import batching
 
-from jdispatch import compat
+from jdispatch.base import compat
 from jdispatch.errors import ShapeError
 from jdispatch.primitive import avals
 from jdispatch.primitive.abstract import check_same, element_avals, infer, stacked_aval

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jdispatch import compat
+from jdispatch.base import compat
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,14 +8,15 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 
-from jdispatch import compat
+from jdispatch.base import compat
 from jdispatch.errors import RegistrationError
-from jdispatch.primitive import avals, partition
+from jdispatch.primitive import avals
 from jdispatch.primitive.abstract import check_same, infer
 from jdispatch.primitive.batching import apply_vmap_rule
 from jdispatch.primitive.call import Call
 from jdispatch.primitive.custom_call import custom_call_p
 from jdispatch.primitive.ordering import with_ordered_callbacks
+from jdispatch.primitive.sharding import partition
 from jdispatch.primitive.tracing import (
     CALLBACKS,
     FOREIGN_CALLS,

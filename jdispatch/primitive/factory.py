@@ -6,9 +6,10 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching, mlir
 
-from jdispatch import compat
-from jdispatch.primitive import avals, derivatives
+from jdispatch.base import compat
+from jdispatch.primitive import avals
 from jdispatch.primitive.abstract import infer
+from jdispatch.primitive.autodiff import derivatives
 from jdispatch.primitive.batching import batch
 from jdispatch.primitive.call import CALL, Call, OperatorPrimitive
 from jdispatch.primitive.expansion import Target, expand

@@ -7,7 +7,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jdispatch import compat
+from jdispatch.base import compat
 
 _IO, _DEBUG = compat.ordered_io_effect, compat.ordered_debug_effect
 _ORDERED_FORMS: dict[str, tuple[Any, dict[str, Any]]] = {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
-from jdispatch import compat
+from jdispatch.base import compat
 from jdispatch.errors import ArgumentError, ShapeError
 from jdispatch.primitive import avals
 from jdispatch.primitive.call import Call

@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from jdispatch.cache_dir import cache_dir
+from jdispatch.base.cache_dir import cache_dir
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.registry.kernel import Kernel

@@ -8,13 +8,13 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import SchemaError
 from jdispatch.schema.builder import MAX_DEPTH, TOO_DEEP, Builder, Fault
 from jdispatch.schema.dims import Arithmetic, Axis, names_in
 from jdispatch.schema.messages import describe
 from jdispatch.schema.model import Schema
 from jdispatch.schema.types import TensorType, kind_name, required
-from jdispatch.tracebacks import boundary
 
 if TYPE_CHECKING:
     import lark

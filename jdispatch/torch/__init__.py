@@ -1,6 +1,6 @@
 """Runs programs exported from PyTorch as JAX functions. Importing this imports PyTorch."""
 
-from jdispatch.legacy import UnsupportedError
+from jdispatch.errors import UnsupportedError
 from jdispatch.torch.model import Model, from_exported
 from jdispatch.torch.trees import Fields
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_structure
 
 import jdispatch as jd
-from jdispatch.legacy import UnsupportedError
+from jdispatch.errors import UnsupportedError
 
 aten = torch.ops.aten
 

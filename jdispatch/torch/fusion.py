@@ -16,8 +16,8 @@ from jax.extend.core import jaxpr_as_fun
 
 import jdispatch as jd
 from jdispatch.importing import ACTIVATIONS, IDENTITY, Activation, Epilogue
+from jdispatch.primitive.autodiff.linear_map import jvp_where_perturbed
 from jdispatch.primitive.avals import is_sharded
-from jdispatch.primitive.linear_map import jvp_where_perturbed
 from jdispatch.primitive.tracing import equations
 from jdispatch.torch.graph import Graph, Step, Variable, fill
 

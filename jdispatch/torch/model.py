@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import torch
 
-from jdispatch.errors import ArgumentError
-from jdispatch.legacy import UnsupportedError
+from jdispatch.errors import ArgumentError, UnsupportedError
 from jdispatch.torch import trees
 from jdispatch.torch.decomposition import decompose
 from jdispatch.torch.inputs import Inputs

@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import jdispatch as jd
-from jdispatch.legacy import UnsupportedError
+from jdispatch.errors import UnsupportedError
 from jdispatch.torch.builtins import BUILTINS, IGNORED
 from jdispatch.torch.chains import fuse
 from jdispatch.torch.decomposition import counterparts, name_of

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import torch
 
-from jdispatch.errors import ArgumentError
+from jdispatch.errors import ArgumentError, UnsupportedError
 from jdispatch.importing import checked
-from jdispatch.legacy import UnsupportedError
 from jdispatch.torch.values import to_array, to_type
 
 

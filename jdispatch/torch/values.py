@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jdispatch.errors import UnsupportedError
 from jdispatch.importing import TensorType, narrowed
-from jdispatch.legacy import UnsupportedError
 
 
 def to_dtype(dtype: torch.dtype) -> np.dtype:

@@ -6,8 +6,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 import jdispatch as jd
+from jdispatch.simd import any_lane, first_lanes, lanes, load, load_masked, splat, store, where
 
-from .._simd import any_lane, first_lanes, lanes, load, load_masked, splat, store, where
 from ._lanes import (
     BLOCK_VECTORS,
     count_lanes,

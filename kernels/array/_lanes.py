@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from .._simd import Vector, emit_indices
+from jdispatch.simd import Vector, emit_indices
 
 BLOCK_VECTORS = 4
 

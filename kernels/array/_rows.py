@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jdispatch as jd
-
-from .._tuning import task_count
+from jdispatch.simd import task_count
 
 FLOATS = ("float32", "float64")
 NUMBERS = (*FLOATS, "int32", "int64")

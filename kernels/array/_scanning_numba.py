@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 import jdispatch as jd
+from jdispatch.simd import fma, lanes, load, load_first, share, splat, store, store_first, where
 
-from .._simd import fma, lanes, load, load_first, splat, store, store_first, where
-from .._tuning import share
 from ._keys_numba import scratch
 from ._lanes import lane, reverse_lanes, running_sum
 from .scanning import STRIP

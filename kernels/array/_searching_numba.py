@@ -3,9 +3,8 @@
 import numpy as np
 
 import jdispatch as jd
+from jdispatch.simd import lanes, load, share, splat, store
 
-from .._simd import lanes, load, splat, store
-from .._tuning import share
 from ._keys_numba import read_keys, scratch
 from ._lanes import add_atomically, count_lanes, key_dtype, last_key
 from .searching import KEYS_A_SEARCH

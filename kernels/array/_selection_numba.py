@@ -4,9 +4,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 import jdispatch as jd
+from jdispatch.simd import first_lanes, lanes, load, load_masked, share, splat, store, where
 
-from .._simd import first_lanes, lanes, load, load_masked, splat, store, where
-from .._tuning import share
 from ._keys_numba import count_below, padded, read_keys, scratch, sort_padded, stable_order
 from ._lanes import count_lanes, key_dtype, lane, last_key, least_lane, mask_bits, total_keys
 

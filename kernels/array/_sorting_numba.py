@@ -4,9 +4,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 import jdispatch as jd
+from jdispatch.simd import first_lanes, lanes, load, load_masked, share, splat, store_first
 
-from .._simd import first_lanes, lanes, load, load_masked, splat, store_first
-from .._tuning import share
 from ._keys_numba import count_below, pad, read_keys, scratch, sort_padded, stable_order
 from ._lanes import key_dtype, last_key, mask_bits, sort_keys, values_of
 

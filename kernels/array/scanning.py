@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdispatch as jd
+from jdispatch.simd import task_count
 
-from .._tuning import task_count
 from ._rows import FLOATS, cpu_kernel, one_program, resolve_axis
 
 Array = jax.Array

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdispatch as jd
+from jdispatch.simd import GRAIN, task_count
 
-from .._tuning import GRAIN, task_count
 from ._rows import (
     FLOATS,
     by_row,

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 import jdispatch as jd
+from jdispatch.simd import task_count
 
-from .._tuning import task_count
 from ._rows import (
     FLOATS,
     by_row,

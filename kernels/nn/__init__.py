@@ -2,10 +2,10 @@
 
 from . import (  # noqa: F401
     attention,
+    cross_entropy,
     depthwise,
     embedding,
     fused,
-    losses,
     nms,
     normalization,
     pooling,

@@ -12,7 +12,7 @@ import pytest
 from checks import assert_close, normal
 
 import jdispatch as jd
-from jdispatch.foreign import native_build
+from jdispatch.foreign.native import build as native_build
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 X = normal(3, 4)

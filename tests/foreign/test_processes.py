@@ -156,7 +156,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(ns, tmp_path, monkeypatch)
 
 
 def test_without_numba_its_kernels_are_passed_over(ns, monkeypatch):
-    monkeypatch.setattr("jdispatch.foreign.numba_kernels._has_numba", lambda: False)
+    monkeypatch.setattr("jdispatch.foreign.numba.kernels._has_numba", lambda: False)
     op = jd.op(f"{ns}::f(Float<n> x) -> Float<n>")(lambda x: x + 5)
     op.register_kernel("cpu")(jd.numba_kernel(increment))
     assert op(jnp.zeros(1)) == 5
@@ -170,7 +170,7 @@ def test_the_shipped_kernels_have_the_same_digests_in_every_process():
         from jdispatch.registry.fingerprint import fingerprint
 
         for found in pkgutil.walk_packages(jdispatch_kernels.__path__, "jdispatch_kernels."):
-            if found.name.endswith("_numba"):
+            if found.name.endswith("_numba") or ".cpu" in found.name:
                 for name, value in vars(importlib.import_module(found.name)).items():
                     if getattr(value, "__module__", None) == found.name and name[0] != "_":
                         print(found.name, name, fingerprint(value))

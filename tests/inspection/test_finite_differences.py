@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jdispatch.inspection.finite_differences import slope
+from jdispatch.inspection.opcheck.finite_differences import slope
 
 
 def softmax(x):

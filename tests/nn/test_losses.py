@@ -15,7 +15,7 @@ from row_samples import (
 from vision_samples import nn, pinned
 
 import jdispatch as jd
-from jdispatch_kernels.nn import losses
+from jdispatch_kernels.nn.cross_entropy import definition as losses
 
 
 def stock(logits, labels):

@@ -1,0 +1,1 @@
+"""The objects that users hold: operators, namespaces, libraries, classes and scopes."""

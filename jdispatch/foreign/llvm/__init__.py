@@ -1,0 +1,1 @@
+"""What all machine code that jdispatch generates shares. It needs llvmlite, not Numba."""

@@ -1,0 +1,373 @@
+"""Kernels in Numba, which run with no Python and no GIL. Numba is imported only to compile one."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import math
+import operator
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdispatch.base.tracebacks import boundary
+from jdispatch.errors import RegistrationError
+from jdispatch.foreign import artifacts, host, xla_abi
+from jdispatch.foreign.host import HostCall, Slot
+from jdispatch.foreign.numba.layout import Constant, Group, Layout, Node, Number, Part, View
+from jdispatch.registry.fingerprint import fingerprint
+from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
+from jdispatch.schema import Schema, check_order, message, split_arguments
+
+_MOST_CHUNKS = 64
+_BYTES_A_CHUNK = 4096
+_DTYPES = frozenset(map(np.dtype, "?bBhHiIqQfdFD"))
+_building = threading.RLock()
+
+
+@boundary
+def numba_kernel(
+    fn: Callable[..., Any] | str | None = None,
+    per_row: bool = False,
+    *,
+    tasks: Callable[..., int] | None = None,
+    copies: bool = True,
+    flat_batch: bool = False,
+    specialize: Callable[..., tuple[Any, ...]] | None = None,
+    zeroed: bool = True,
+    fastmath: bool | Iterable[str] | None = None,
+    boundscheck: bool | None = None,
+    dtypes: Iterable[Any] | None = None,
+) -> Any:
+    """Makes a CPU kernel of a function that Numba can compile. Works bare and with options.
+
+    The function gets every argument by position, then the outputs to fill, and returns nothing.
+
+    Args:
+        fn: A plain function, an `njit` one, or `"package.module:function"` to import when needed.
+        per_row: Call it for each element of the batch axes, on XLA's thread pool.
+        tasks: Gets the arguments as `when` does and returns a count. The function is called that
+            many times on the thread pool, with the task's number and the count in front.
+        copies: Whether each task gets its own copy of a summed result. Turn it off if the tasks
+            write to different parts of it.
+        flat_batch: Merge the batch axes into exactly one, so that all ranks share one compilation.
+        specialize: Gets the arguments as `when` does and returns a tuple of plain values. `fn` is
+            then a factory that takes them and returns the kernel, in which they are compile-time
+            constants. Each distinct tuple costs one compilation.
+        zeroed: Whether outputs arrive zeroed. Turn it off if every element is written.
+        fastmath: As for `numba.njit`. Off by default.
+        boundscheck: Whether an index out of range raises. On by default.
+        dtypes: Pass the kernel over unless the first array's dtype is one of these.
+    """
+    if per_row and tasks is not None:
+        raise RegistrationError("a Numba kernel takes `per_row` or `tasks`, not both")
+    for name, rule in {"tasks": tasks, "specialize": specialize}.items():
+        if rule is not None and not callable(rule):
+            raise RegistrationError(f"`{name}` must be a function of the arguments, not {rule!r}")
+    options = _options(fastmath=fastmath, boundscheck=boundscheck)
+    allowed = None if dtypes is None else tuple(map(np.dtype, dtypes))
+
+    @boundary
+    def decorate(fn: Callable[..., Any] | str) -> NumbaKernel:
+        host.check_function("numba_kernel", fn)
+        return NumbaKernel(
+            fn, per_row, tasks, copies, flat_batch, specialize, zeroed, options, allowed
+        )
+
+    return decorate if fn is None else decorate(fn)
+
+
+def numba_helper(
+    fn: Callable[..., Any] | None = None,
+    *,
+    fastmath: bool | Iterable[str] | None = None,
+    boundscheck: bool | None = None,
+    inline: bool | str = False,
+) -> Any:
+    """Marks a plain function as one that Numba kernels may call, and returns it.
+
+    It takes `fastmath` and `boundscheck` from its caller unless it sets them. `inline=True` makes
+    LLVM inline it; `inline="always"` makes Numba do so before typing, which compiles more slowly.
+    """
+    inlining = {"inline": inline} if isinstance(inline, str) else {"forceinline": inline}
+    options = _options(fastmath=fastmath, boundscheck=boundscheck, **inlining)
+
+    def decorate(fn: Any) -> Any:
+        if not inspect.isfunction(fn):
+            raise RegistrationError(f"`numba_helper` takes a plain function, not {fn!r}")
+        vars(fn)["__jdispatch_helper__"] = options
+        return fn
+
+    return decorate if fn is None else decorate(fn)
+
+
+def _options(**options: Any) -> dict[str, Any]:
+    if isinstance(options["fastmath"], Iterable):
+        options["fastmath"] = set(options["fastmath"])
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class NumbaKernel(ForeignKernel):
+    source: Any
+    per_row: bool
+    tasks: Callable[..., int] | None
+    copies: bool
+    flat_batch: bool
+    specialize: Callable[..., tuple[Any, ...]] | None
+    zeroed: bool
+    options: dict[str, Any]
+    dtypes: tuple[np.dtype, ...] | None
+
+    kind = "numba"
+
+    def __post_init__(self) -> None:
+        self.needs_batch = self.per_row or self.flat_batch
+        is_name = isinstance(self.source, str) and re.fullmatch(r"[\w.]+:\w+", self.source)
+        if not is_name and self.specialize is None:
+            self.function = _python_function(self.source)
+
+    @property
+    def sums_copies(self) -> bool:
+        return self.per_row or (self.tasks is not None and self.copies)
+
+    def check(self, schema: Schema) -> None:
+        if self.function is None or schema.is_vararg:
+            return
+        leading = ["task", "n_tasks"] if self.tasks else []
+        inputs = [argument.name for argument in schema.arguments]
+        outputs = [f"out{n or ''}" for n in range(len(schema.functional_returns))]
+        names = [*leading, *inputs, *outputs]
+        signature = inspect.signature(self.function, follow_wrapped=False)
+        parameters = signature.parameters.values()
+        kinds = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
+        if len(parameters) != len(names) or any(p.kind in kinds for p in parameters):
+            text = (
+                "a Numba kernel takes every argument by position and then each output, "
+                f"({', '.join(names)}), but `{self.function.__name__}` takes {signature}"
+            )
+            raise RegistrationError(message(schema, text))
+        taken = list(signature.parameters)[len(leading) :]
+        check_order(schema, inputs, taken, "kernel")
+        host.check_outputs_kept(schema, self.function, taken[len(inputs) :])
+
+    def fingerprint(self) -> str:
+        source = self._resolved() if _has_numba() else self.source
+        rules = self.per_row, self.tasks, self.copies, self.flat_batch, self.specialize
+        return fingerprint((source, *rules, self.zeroed, self.options))
+
+    def python_code(self) -> Any:
+        source: Any = self.source
+        if isinstance(source, str):
+            module, _, name = source.partition(":")
+            source = getattr(sys.modules.get(module), name, None)
+        return source, self.tasks, self.specialize
+
+    def refusal(self, call: KernelCall) -> str | None:
+        if not _has_numba():
+            return "Numba is not installed (the extra `jdispatch[numba]`)"
+        frame = HostCall(call)
+        first = next((slot.dtype for slot in frame.inputs if not slot.is_scalar), None)
+        if self.dtypes is not None and first is not None and first not in self.dtypes:
+            return f"it takes {', '.join(map(str, self.dtypes))}, not {first}"
+        if self.needs_batch and (why := frame.row_refusal()):
+            return why
+        if self.sums_copies and set(call.summed) & set(call.aliases.values()):
+            return "its threads can't share a summed result that is also written to"
+        try:
+            _Arranger(frame, self).nodes()
+        except _Unsupported as unsupported:
+            return f"Numba can't hold {unsupported}"
+        return None
+
+    def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if self.flat_batch:
+            return host.emit_with_flat_batch(self._emit, call, operands)
+        return self._emit(call, operands)
+
+    def _emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        frame = HostCall(call)
+        arranger = _Arranger(frame, self)
+        count, chunks, copies = self._split(frame)
+        arguments = arranger.nodes(with_tables=True)
+        counter = None if count is None else arranger.count(count)
+        layout = Layout(arguments, counter, self.tasks is not None)
+        label = host.label(call, "Numba")
+        numbers = np.array([chunks, *arranger.numbers], np.int64)
+        attributes = {"label": label, "numbers": numbers}
+        target = self._target(call, layout, label)
+        copies = copies if self.sums_copies else None
+        return frame.emit(target, operands, attributes, zeroed=self.zeroed, copies=copies)
+
+    def _split(self, frame: HostCall) -> tuple[Any, int, Any]:
+        """How many calls there are, in how many chunks, with how many copies of summed results."""
+        call = frame.call
+        if self.tasks is not None:
+            args, kwargs = split_arguments(call.schema, call.arguments)
+            count = self.tasks(*args, **kwargs)
+            if jax.export.is_symbolic_dim(count):
+                return count, _MOST_CHUNKS, count
+            if not isinstance(count, int | np.integer) or count < 0:
+                text = f"`tasks` of the kernel `{call.kernel_name}` gave {count!r}, not a count"
+                raise RegistrationError(message(call.schema, text))
+            return int(count), max(1, min(int(count), 16 * _MOST_CHUNKS)), int(count)
+        if not self.per_row:
+            return None, 1, None
+        rows, size = math.prod(call.batch_shape or ()), frame.size_in_bytes
+        if any(map(jax.export.is_symbolic_dim, (rows, size))):
+            return rows, _MOST_CHUNKS, _MOST_CHUNKS
+        summed = sum(math.prod(frame.outputs[i].shape) * 8 for i in call.summed)
+        # Adding up the copies must stay a small part of the work.
+        chunks = max(1, min(rows, _MOST_CHUNKS, size // max(_BYTES_A_CHUNK, 16 * summed)))
+        return rows, chunks, chunks
+
+    def _resolved(self) -> Any:
+        if not isinstance(self.source, str):
+            return self.source
+        module, _, name = self.source.partition(":")
+        try:
+            return getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError) as error:
+            raise RegistrationError(f"can't load the kernel {self.source!r}: {error}") from error
+
+    def _target(self, call: KernelCall, layout: Layout, label: str) -> str:
+        """The name of the handler for `layout`, compiled or loaded if it is new to the process."""
+        source = self._resolved()
+        args, kwargs = split_arguments(call.schema, call.arguments)
+        constants = None if self.specialize is None else self.specialize(*args, **kwargs)
+        digest = fingerprint((source, constants, self.options, repr(layout)))
+        name = f"jdispatch_numba_{digest[:32]}"
+        with _building:
+            if not xla_abi.is_registered(name, "cpu"):
+                from jdispatch.foreign.numba import loader as numba_loader
+
+                key = fingerprint((digest, numba_loader.toolchain()))
+                if stored := artifacts.load("numba", key):
+                    code = numba_loader.MachineCode.from_bytes(stored)
+                else:
+                    from jdispatch.foreign.numba.compile import compile_handler
+
+                    source = source if constants is None else source(*constants)
+                    function = _python_function(source)
+                    dataclasses.replace(self, source=function, specialize=None).check(call.schema)
+                    code = compile_handler(source, self.options, layout, label)
+                    if code.process_state is None:
+                        artifacts.store("numba", key, code.to_bytes())
+                xla_abi.register_target(name, "cpu", execute=numba_loader.load(code))
+        return name
+
+
+@functools.cache
+def _has_numba() -> bool:
+    return importlib.util.find_spec("numba") is not None
+
+
+def _python_function(source: Any) -> Any:
+    function = getattr(source, "py_func", source)
+    if not inspect.isfunction(function):
+        raise RegistrationError(
+            "`numba_kernel` takes a plain function, an `njit` one or "
+            f'"package.module:function", not {source!r}'
+        )
+    return function
+
+
+class _Unsupported(Exception):
+    """Names a value that has no Numba type."""
+
+
+class _Arranger:
+    """Gives each argument and output its node in the layout, and gathers the numbers."""
+
+    def __init__(self, frame: HostCall, kernel: NumbaKernel) -> None:
+        self.frame, self.kernel = frame, kernel
+        self.numbers: list[int] = []
+        self._with_tables = False
+
+    def nodes(self, with_tables: bool = False) -> tuple[Node, ...]:
+        self._with_tables = with_tables
+        inputs = [self._node(argument, self._input) for argument in self.frame.arguments]
+        return (*inputs, *(self._node(result, self._output) for result in self.frame.results))
+
+    def count(self, count: Any) -> Node:
+        is_symbolic = jax.export.is_symbolic_dim(count)
+        return self._node(self.frame.add(count) if is_symbolic else count, self._input)
+
+    def _node(self, value: Any, view: Callable[[Slot], View]) -> Node:
+        def group(kind: str, names: Iterable[str], items: Iterable[Any]) -> Group:
+            return Group(kind, tuple(names), tuple(self._node(item, view) for item in items))
+
+        if isinstance(value, Slot):
+            _require(value.dtype)
+            return view(value)
+        if isinstance(value, np.dtype):
+            return Constant(_require(value))
+        if isinstance(value, str):
+            return Constant(str(value))
+        if value is None:
+            return Constant(None)
+        if isinstance(value, bool | int | float | np.bool_ | np.integer | np.floating):
+            return self._number(value.item() if isinstance(value, np.generic) else value)
+        if isinstance(value, list | tuple):
+            names = getattr(value, "_fields", None)
+            return group("record" if names else "tuple", names or (), value)
+        if isinstance(value, dict) and value and all(isinstance(key, str) for key in value):
+            return group("dict", value, value.values())
+        is_pytree = not jax.tree_util.all_leaves([value])
+        if is_pytree and dataclasses.is_dataclass(value):
+            names = [field.name for field in dataclasses.fields(value)]
+            return group("record", names, [getattr(value, name) for name in names])
+        if is_pytree and hasattr(value, "__dict__"):
+            return group("record", vars(value), vars(value).values())
+        raise _Unsupported(f"a `{type(value).__name__}` object")
+
+    def _number(self, value: bool | int | float) -> Number:
+        if isinstance(value, float):
+            kind, bits = "float", int(np.float64(value).view(np.int64))
+        else:
+            kind, bits = "bool" if isinstance(value, bool) else "int", operator.index(value)
+        if not -(2**63) <= bits < 2**63:
+            raise _Unsupported("an integer beyond 64 bits")
+        self.numbers.append(bits)
+        return Number(kind, len(self.numbers))
+
+    def _input(self, slot: Slot) -> View:
+        call, per_row = self.frame.call, self.kernel.per_row
+        # A written argument is read through its result, so that LLVM knows that they overlap.
+        is_written, index = slot.index in call.aliases, call.aliases.get(slot.index, slot.index)
+        rank = len(slot.core_shape if per_row else slot.shape)
+        as_number = not rank and (slot.is_scalar or per_row)
+        view = View(is_written, index, slot.dtype, rank, as_number=as_number)
+        if not per_row or not slot.batch_rank:
+            return view
+        batch = tuple(call.batch_shape or ())
+        if math.prod(slot.batch_shape) == math.prod(batch):
+            return dataclasses.replace(view, part=Part.OWN)
+        if math.prod(slot.batch_shape) == 1 or not self._with_tables:
+            return view
+        rows = jnp.arange(math.prod(slot.batch_shape), dtype=np.int32).reshape(slot.batch_shape)
+        table = self.frame.add(jnp.broadcast_to(rows, batch))
+        return dataclasses.replace(view, part=Part.LOOKED_UP, table=table.index)
+
+    def _output(self, slot: Slot) -> View:
+        call, kernel = self.frame.call, self.kernel
+        part, rank = Part.WHOLE, len(slot.shape)
+        zeroed = kernel.zeroed and slot.index not in call.aliases.values()
+        if slot.index in call.summed and kernel.sums_copies:
+            part, zeroed = Part.CHUNK if kernel.per_row else Part.OWN, True
+        elif kernel.per_row:
+            part, rank = Part.OWN, len(slot.core_shape)
+        return View(True, slot.index, slot.dtype, rank, part, writable=True, zeroed=zeroed)
+
+
+def _require(dtype: np.dtype) -> np.dtype:
+    if dtype not in _DTYPES:
+        raise _Unsupported(str(dtype))
+    return dtype

@@ -1,0 +1,170 @@
+"""Loads a Numba kernel's machine code with llvmlite alone: importing Numba takes far longer."""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import pickle
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from jdispatch.foreign import host, xla_abi
+from jdispatch.foreign.numba.layout import LABEL_ATTRIBUTE
+
+# Numba's C extensions, and the prefix of the symbols that each provides.
+_RUNTIME = {"numba.core.runtime._nrt_python": "NRT_", "numba._helperlib": "numba_"}
+# Code that needs none of an environment's constants still checks that it has one.
+_EMPTY_ENVIRONMENT = ctypes.create_string_buffer(64)
+_CODE_GENERATORS = ("llvm/*.py", "numba/*.py", "xla_abi.py")
+_loaded: list[Any] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class MachineCode:
+    """An object file that defines `handler`."""
+
+    object_file: bytes
+    imports: list[str]
+    environments: list[str]
+    """The globals that must point at a Numba environment."""
+    process_state: tuple[dict[str, Any], Any] | None = None
+    """If the code refers to objects of this process: the environments, and what owns the rest."""
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([self.imports, self.environments]).encode() + b"\n" + self.object_file
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "MachineCode":
+        header, _, object_file = data.partition(b"\n")
+        return cls(object_file, *json.loads(header))
+
+
+@functools.cache
+def toolchain() -> str:
+    """All that machine code depends on besides the kernel: the CPU, versions and our own code."""
+    sources = [p for glob in _CODE_GENERATORS for p in sorted(Path(__file__).parents[1].glob(glob))]
+    return repr((
+        llvm.get_process_triple(), *_host(), sys.implementation.cache_tag, llvmlite.__version__,
+        importlib.metadata.version("numba"), xla_abi.api_version(),
+        sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_")),
+        hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(),
+    ))  # fmt: skip
+
+
+def _host() -> tuple[str, str]:
+    features = llvm.get_host_cpu_features().flatten()
+    # LLVM's tuning for Intel would leave half of each 512-bit register unused.
+    return llvm.get_host_cpu_name(), features + ",-prefer-256-bit" * ("+avx512f" in features)
+
+
+def target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu, features = _host()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    reloc = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(cpu, features, opt=3, reloc=reloc, jit=True)
+
+
+def load(code: MachineCode) -> Any:
+    """Maps the code into the process for good, and returns its handler."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    _provide(code.imports)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
+    engine.finalize_object()
+    for name in code.environments:
+        own = code.process_state[0][name] if code.process_state else None
+        pointer = ctypes.c_void_p.from_address(engine.get_global_value_address(name))
+        pointer.value = ctypes.addressof(_EMPTY_ENVIRONMENT) if own is None else id(own)
+    _loaded.append((engine, code.process_state))
+    return xla_abi.Handler(engine.get_function_address("handler"))
+
+
+def _provide(symbols: list[str]) -> None:
+    """Makes the symbols known to LLVM, which would abort the process over a missing one."""
+
+    def missing() -> list[str]:
+        return [name for name in symbols if not llvm.address_of_symbol(name)]
+
+    for name, callback in _CALLBACKS.items():
+        llvm.add_symbol(name, ctypes.cast(callback, ctypes.c_void_p).value)
+    for module, prefix in _RUNTIME.items():
+        if any(name.startswith(prefix) for name in missing()):
+            for name, address in _extension(module).c_helpers.items():
+                llvm.add_symbol(prefix + name, address)
+    if missing():
+        importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+    if missing():
+        raise LookupError(f"no library in this process defines {', '.join(missing())}")
+
+
+@functools.cache
+def _extension(name: str) -> Any:
+    """One of Numba's C extensions, without the package around it."""
+    if name in sys.modules:
+        return sys.modules[name]
+    package: Any = importlib.util.find_spec("numba")
+    file = Path(package.origin).parents[1].joinpath(*name.split("."))
+    spec: Any = importlib.util.spec_from_file_location(
+        name, f"{file}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    sys.modules.pop(name, None)  # A later `import numba` must attach it to its package.
+    return module
+
+
+class _ExceptionInfo(ctypes.Structure):
+    """Numba's `excinfo_t`."""
+
+    _fields_ = (
+        ("pickled", ctypes.c_void_p),
+        ("pickled_size", ctypes.c_int32),
+        ("values", ctypes.c_void_p),
+        ("box_values", ctypes.c_void_p),
+        ("value_count", ctypes.c_int32),
+    )
+
+
+def _exception(address: int | None) -> str:
+    """Words what the kernel raised."""
+    if not address:
+        return "RuntimeError: the kernel failed with an exception that Numba does not describe"
+    info = _ExceptionInfo.from_address(address)
+    # The place is left out: the same machine code serves the function wherever it stands.
+    kind, arguments, _ = pickle.loads(ctypes.string_at(info.pickled, info.pickled_size))
+    if info.value_count:
+        box = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(info.box_values)
+        values = iter(box(info.values))
+        is_gap = [type(argument).__module__.startswith("llvmlite") for argument in arguments]
+        arguments = [next(values) if gap else static for static, gap in zip(arguments, is_gap)]
+        free = _extension("numba.core.runtime._nrt_python").c_helpers["Free"]
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(free)(address)
+    return f"{(kind or RuntimeError).__name__}: {', '.join(map(str, arguments))}"
+
+
+def _report_exception(frame: int, raised: int | None) -> int:
+    attributes = xla_abi.CallFrame.from_address(frame).attrs.attrs
+    span = xla_abi.ByteSpan.from_address(attributes[LABEL_ATTRIBUTE])
+    label = ctypes.string_at(span.ptr, span.len).decode()
+    try:
+        text = _exception(raised)
+    except BaseException as error:  # Whatever escaped from here would be read as success.
+        text = f"an exception that can't be read ({error!r})"
+    return xla_abi.create_error(frame, host.failure(label, text))
+
+
+_CALLBACKS = {
+    "jdispatch_answer_metadata_query": xla_abi.Handler(xla_abi.answer_metadata_query),
+    "jdispatch_report_exception": ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(_report_exception),
+}

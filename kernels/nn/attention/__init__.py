@@ -1,0 +1,3 @@
+"""`nn::attention`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,351 @@
+"""Numba kernels of `nn::attention`, which work on one strip of queries at a time.
+
+A strip's logits are stored as `[key, query]`, so each query has a lane to itself: softmax never
+looks across lanes, and keys and values need no transposing. Only one strip is ever held, and the
+backward pass works it out again, so memory is linear in the length and nothing is saved.
+
+Keys that a whole strip can't see are skipped, but only where that changes nothing: in the
+catch-all, their weight of 0 still turns an infinity into NaN.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jdispatch as jd
+from jdispatch.simd import (
+    LANES,
+    VECTOR_BYTES,
+    any_lane,
+    first_lanes,
+    fma,
+    lane_numbers,
+    load,
+    load_first,
+    share,
+    splat,
+    store,
+    store_first,
+    where,
+)
+
+from ..shared.cpu_rows import exp_nonpositive
+from ..shared.tiles import DEPTH, TILE_ROWS, Matrix, multiply, never_inline, transpose
+from .traced import MASKED_LOGIT
+
+STRIP = 2 * LANES
+
+
+class Problem(NamedTuple):
+    """A call's sizes, named as in the schema, and its attributes."""
+
+    t: int
+    n: int
+    h: int
+    s: int
+    k: int
+    width: int
+    """`h`, rounded up to whole vectors."""
+    scale: float
+    is_causal: bool
+
+
+class Strip(NamedTuple):
+    """`size` queries of one head, from number `first` on."""
+
+    batch: int
+    head: int
+    first: int
+    size: int
+
+
+@jd.numba_helper
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+@jd.numba_helper
+def _scratch(rows: int, columns: int) -> np.ndarray:
+    """Room for a matrix and the rest of its last tile, from the start of a cache line."""
+    size = _round_up(rows, LANES) * columns
+    memory = np.empty(size + LANES, np.float32)
+    skip = -np.intp(memory.ctypes.data) % VECTOR_BYTES // 4
+    return memory[skip : skip + size]
+
+
+@jd.numba_helper
+def describe(query: np.ndarray, key: np.ndarray, scale: float | None, is_causal: bool) -> Problem:
+    t, n, h = query.shape[-3:]
+    s, k, _ = key.shape[-3:]
+    factor = 1 / np.sqrt(h) if scale is None else scale
+    return Problem(t, n, h, s, k, _round_up(h, LANES), factor, is_causal)
+
+
+@jd.numba_helper
+def query_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
+    """The strip's part of an array that is shaped like the queries."""
+    return array.ravel(), ((strip.batch * p.t + strip.first) * p.n + strip.head) * p.h, p.n * p.h
+
+
+@jd.numba_helper
+def key_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
+    """The part that the strip reads of an array that is shaped like the keys."""
+    heads = array.shape[-2]
+    head = strip.head // (p.n // heads)
+    return array.ravel(), (strip.batch * p.s * heads + head) * p.h, heads * p.h
+
+
+@jd.numba_helper
+def _copy(out: Matrix, source: Matrix, rows: int, columns: int) -> bool:
+    """Copies a matrix, and tells whether it is all finite."""
+    never_inline()
+    flaws = splat(out[0], 0)
+    for row in range(rows):
+        for j in range(0, columns, LANES):
+            x = load_first(source[0], source[1] + row * source[2] + j, columns - j, 0)
+            store_first(out[0], out[1] + row * out[2] + j, columns - j, x)
+            flaws += x * 0
+    return not any_lane(flaws != 0)
+
+
+@jd.numba_helper
+def find_plane(array: np.ndarray, shape: tuple[int, ...], strip: Strip) -> int:
+    """Which `[t, s]` matrix of a bias or a mask serves the strip, for queries of `shape`."""
+    heads = array.shape[-3]
+    plane, step, batch = strip.head % heads, heads, strip.batch
+    for axis in range(4, array.ndim + 1):
+        plane += batch % shape[-axis] % array.shape[-axis] * step
+        batch, step = batch // shape[-axis], step * array.shape[-axis]
+    return plane
+
+
+@jd.numba_helper
+def _spread(out: np.ndarray, array: np.ndarray, plane: int, p: Problem, strip: Strip) -> None:
+    """Fills `out[key, query]` from a bias or a mask. Either of its last axes may be broadcast."""
+    rows, columns = array.shape[-2:]
+    source = array.ravel()
+    if rows == 1:
+        for at in range(0, columns * STRIP, LANES):
+            store(out, at, splat(out, source[plane * columns + at // STRIP]))
+    else:
+        start = (plane * rows + strip.first) * columns
+        transpose((out, 0, STRIP), (source, start, columns), strip.size, columns)
+    for position in range(columns * STRIP, p.s * STRIP, LANES):
+        store(out, position, load(out, position % STRIP))
+
+
+@jd.numba_helper
+def _reach(matrix: np.ndarray, keys: int, strip: Strip) -> int:
+    """How many of `keys` are left without the last tiles, whose entries in `matrix` are all 0."""
+    for key in range(keys - 1, TILE_ROWS - 1, -1):
+        for lane in range(0, strip.size, LANES):
+            if any_lane(load_first(matrix, key * STRIP + lane, strip.size - lane, 0) != 0):
+                return min(keys, _round_up(key + 1, TILE_ROWS))
+    return min(keys, TILE_ROWS)
+
+
+@jd.numba_helper(inline=True)
+def _horizon(like: np.ndarray, p: Problem, strip: Strip, lane: int) -> Any:
+    """The last key that causality lets each query see."""
+    return lane_numbers(like) + (strip.first + lane if p.is_causal else np.inf)
+
+
+@jd.numba_helper
+def _softmax(
+    weights: np.ndarray,
+    biases: np.ndarray,
+    visible: np.ndarray,
+    keys: int,
+    p: Problem,
+    strip: Strip,
+) -> bool:
+    """Turns products into weights. Tells whether any further, hidden key would get weight 0."""
+    never_inline()
+    is_settled = True
+    for lane in range(0, strip.size, LANES):
+        peak, horizon = splat(weights, -np.inf), _horizon(weights, p, strip, lane)
+        for key in range(keys):
+            at = key * STRIP + lane
+            logit = load(weights, at) * p.scale
+            if len(biases):
+                logit += load(biases, at)
+            if len(visible):
+                logit = where(load(visible, at) != 0, logit, MASKED_LOGIT)
+            logit = where(horizon >= key, logit, MASKED_LOGIT)
+            peak = where(logit > peak, logit, peak)
+            store(weights, at, logit)
+        total = splat(weights, 0)
+        for start in range(0, keys, DEPTH):  # Sums of sums stay accurate on long rows.
+            part = splat(weights, 0)
+            for at in range(start * STRIP + lane, min(start + DEPTH, keys) * STRIP, STRIP):
+                weight = exp_nonpositive(load(weights, at) - peak)
+                store(weights, at, weight)
+                part += weight
+            total += part
+        inverse = 1 / total
+        for at in range(lane, keys * STRIP, STRIP):
+            store(weights, at, load(weights, at) * inverse)
+        sees_nothing_or_nan = where(peak > MASKED_LOGIT, total * 0, 1) != 0
+        is_settled &= not any_lane(sees_nothing_or_nan & first_lanes(weights, strip.size - lane))
+    return is_settled
+
+
+@jd.numba_helper
+def _weigh(
+    weights: np.ndarray,
+    keys: np.ndarray,
+    queries: np.ndarray,
+    biases: np.ndarray,
+    visible: np.ndarray,
+    p: Problem,
+    strip: Strip,
+    may_skip: bool,
+) -> int:
+    """Fills `weights[key, query]`, and returns how many keys count.
+
+    They are all the keys or whole tiles of them, since a product writes the rest of its last tile.
+    """
+    seen = p.s
+    if may_skip and p.is_causal:
+        seen = min(seen, _round_up(strip.first + strip.size, TILE_ROWS))
+    if may_skip and len(visible):
+        seen = _reach(visible, seen, strip)
+    while True:
+        shape = seen, strip.size, p.h
+        multiply((weights, 0, STRIP), (keys, 0, p.width), (queries, 0, STRIP), shape, False, False)
+        if _softmax(weights, biases, visible, seen, p, strip) and may_skip:
+            return _reach(weights, seen, strip)
+        if seen == p.s:
+            return seen
+        seen = p.s
+
+
+@jd.numba_helper
+def _mix(
+    out: Matrix, mixed: np.ndarray, weights: np.ndarray, rows: np.ndarray, seen: int, p: Problem,
+    strip: Strip,
+) -> None:  # fmt: skip
+    """Sets `out` to each query's weighted sum of `rows`, by way of the scratch array `mixed`."""
+    shape = p.h, strip.size, seen
+    multiply((mixed, 0, STRIP), (rows, 0, p.width), (weights, 0, STRIP), shape, True, False)
+    transpose(out, (mixed, 0, STRIP), p.h, strip.size)
+
+
+def forward(
+    task: int,
+    n_tasks: int,
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    bias: np.ndarray | None,
+    mask: np.ndarray | None,
+    scale: float | None,
+    is_causal: bool,
+    out: np.ndarray,
+) -> None:
+    p = describe(query, key, scale, is_causal)
+    keys, values = _scratch(p.s, p.width), _scratch(p.s, p.width)
+    queries, weights = _scratch(p.h, STRIP), _scratch(p.s, STRIP)
+    biases = _scratch(0 if bias is None else p.s, STRIP)
+    visible = _scratch(0 if mask is None else p.s, STRIP)
+    strips = -(-p.t // STRIP)
+    held, is_finite = -1, False
+    start, stop = share(task, n_tasks, query.size // (p.t * p.h) * strips)
+    for number in range(start, stop):
+        head, first = number // strips, number % strips * STRIP
+        strip = Strip(head // p.n, head % p.n, first, min(STRIP, p.t - first))
+        if held != head // (p.n // p.k):
+            held = head // (p.n // p.k)
+            _copy((keys, 0, p.width), key_rows(key, p, strip), p.s, p.h)
+            is_finite = _copy((values, 0, p.width), key_rows(value, p, strip), p.s, p.h)
+        transpose((queries, 0, STRIP), query_rows(query, p, strip), strip.size, p.h)
+        if bias is not None:
+            _spread(biases, bias, find_plane(bias, query.shape, strip), p, strip)
+        if mask is not None:
+            _spread(visible, mask, find_plane(mask, query.shape, strip), p, strip)
+        seen = _weigh(weights, keys, queries, biases, visible, p, strip, is_finite)
+        _mix(query_rows(out, p, strip), queries, weights, values, seen, p, strip)
+
+
+@jd.numba_helper
+def _softmax_backward(
+    slopes: np.ndarray,
+    weights: np.ndarray,
+    visible: np.ndarray,
+    keys: int,
+    p: Problem,
+    strip: Strip,
+) -> None:
+    """Turns the weights' gradient into the logits'."""
+    for lane in range(0, strip.size, LANES):
+        mean, horizon = splat(weights, 0), _horizon(weights, p, strip, lane)
+        for start in range(0, keys, DEPTH):
+            part = splat(weights, 0)
+            for at in range(start * STRIP + lane, min(start + DEPTH, keys) * STRIP, STRIP):
+                part = fma(load(weights, at), load(slopes, at), part)
+            mean += part
+        for key in range(keys):
+            at = key * STRIP + lane
+            slope = load(weights, at) * (load(slopes, at) - mean)
+            if len(visible):
+                slope = where(load(visible, at) != 0, slope, 0)
+            store(slopes, at, where(horizon >= key, slope, 0))
+
+
+def backward(
+    task: int,
+    n_tasks: int,
+    grad: np.ndarray,
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    bias: np.ndarray | None,
+    mask: np.ndarray | None,
+    scale: float | None,
+    is_causal: bool,
+    bias_keys: int,
+    dquery: np.ndarray,
+    dkey: np.ndarray,
+    dvalue: np.ndarray,
+    dbias: np.ndarray,
+) -> None:
+    p = describe(query, key, scale, is_causal)
+    keys, values = _scratch(p.s, p.width), _scratch(p.s, p.width)
+    dkeys, dvalues = _scratch(p.s, p.width), _scratch(p.s, p.width)
+    weights, slopes = _scratch(p.s, STRIP), _scratch(p.s, STRIP)
+    columns, rows = _scratch(p.h, STRIP), _scratch(2 * STRIP, p.width)
+    queries, grads = (rows, 0, p.width), (rows, STRIP * p.width, p.width)
+    biases = _scratch(0 if bias is None else p.s, STRIP)
+    visible = _scratch(0 if mask is None else p.s, STRIP)
+    start, stop = share(task, n_tasks, query.size // (p.t * p.h))
+    for head in range(start, stop):
+        whole = Strip(head // p.n, head % p.n, 0, p.t)
+        is_finite = _copy((keys, 0, p.width), key_rows(key, p, whole), p.s, p.h)
+        is_finite &= _copy((values, 0, p.width), key_rows(value, p, whole), p.s, p.h)
+        dkeys[:] = dvalues[:] = 0
+        for first in range(0, p.t, STRIP):
+            strip = Strip(whole.batch, whole.head, first, min(STRIP, p.t - first))
+            may_skip = is_finite & _copy(queries, query_rows(query, p, strip), strip.size, p.h)
+            may_skip &= _copy(grads, query_rows(grad, p, strip), strip.size, p.h)
+            if bias is not None:
+                _spread(biases, bias, find_plane(bias, query.shape, strip), p, strip)
+            if mask is not None:
+                _spread(visible, mask, find_plane(mask, query.shape, strip), p, strip)
+            transpose((columns, 0, STRIP), queries, strip.size, p.h)
+            seen = _weigh(weights, keys, columns, biases, visible, p, strip, may_skip)
+            over_queries, over_features = (seen, p.h, strip.size), (seen, strip.size, p.h)
+            multiply((dvalues, 0, p.width), (weights, 0, STRIP), grads, over_queries, False, True)
+
+            transpose((columns, 0, STRIP), grads, strip.size, p.h)
+            slope = slopes, 0, STRIP
+            multiply(slope, (values, 0, p.width), (columns, 0, STRIP), over_features, False, False)
+            _softmax_backward(slopes, weights, visible, seen, p, strip)
+            if bias_keys:
+                slopes[seen * STRIP :] = 0
+                transpose((dbias.ravel(), (head * p.t + first) * p.s, p.s), slope, p.s, strip.size)
+            for at in range(0, seen * STRIP, LANES):
+                store(slopes, at, load(slopes, at) * p.scale)
+            multiply((dkeys, 0, p.width), slope, queries, over_queries, False, True)
+            _mix(query_rows(dquery, p, strip), columns, slopes, keys, seen, p, strip)
+        _copy(key_rows(dkey, p, whole), (dkeys, 0, p.width), p.s, p.h)
+        _copy(key_rows(dvalue, p, whole), (dvalues, 0, p.width), p.s, p.h)

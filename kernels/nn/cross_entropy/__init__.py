@@ -1,0 +1,3 @@
+"""`nn::cross_entropy`."""
+
+from . import definition  # noqa: F401

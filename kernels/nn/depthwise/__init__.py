@@ -1,0 +1,3 @@
+"""`nn::depthwise_conv2d`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`nn::embedding_bag`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,296 @@
+"""Numba kernels of `nn::embedding_bag`. Indices are checked before they become addresses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+import jdispatch as jd
+from jdispatch.simd import (
+    LANES,
+    Vector,
+    emit_indices,
+    emit_load_first,
+    emit_store_first,
+    first_lanes,
+    fma,
+    lanes,
+    load_masked,
+    maximum,
+    prefetch,
+    share,
+    splat,
+    store_masked,
+    sum_lanes,
+    where,
+)
+
+from ..shared.memory import use_huge_pages
+
+# Rows are fetched this many entries before their turn, so that many are on their way at once.
+AHEAD = 16
+# Longer bags are summed in parts, and the parts with compensation for rounding.
+PART = 64
+
+
+@jd.numba_helper
+def _bounds(
+    input: np.ndarray, offsets: np.ndarray | None, first: int, last: int, include_last_offset: bool
+) -> np.ndarray:
+    """The flat start and stop in `input` of bags `first` to `last`, counted through the batch."""
+    length = input.shape[-1]
+    bounds = np.empty((last - first, 2), np.int64)
+    if offsets is None:
+        for bag in range(first, last):
+            bounds[bag - first, 0], bounds[bag - first, 1] = bag * length, (bag + 1) * length
+    elif first < last:
+        flat, n_offsets = offsets.reshape(offsets.size), offsets.shape[-1]
+        n_bags = n_offsets - include_last_offset
+        for row in range(first // n_bags, (last - 1) // n_bags + 1):
+            start = min(max(flat[row * n_offsets], 0), length)
+            for bag in range(min(n_bags, last - row * n_bags)):
+                stop = flat[row * n_offsets + bag + 1] if bag + 1 < n_offsets else length
+                stop = min(max(stop, start), length)
+                at = row * n_bags + bag - first
+                if at >= 0:
+                    bounds[at, 0], bounds[at, 1] = row * length + start, row * length + stop
+                start = stop
+    return bounds
+
+
+@jd.numba_helper(inline=True)
+def _padding_row(padding_idx: int | None, rows: int) -> int:
+    if padding_idx is None:
+        return -1
+    return padding_idx + rows if padding_idx < 0 else padding_idx
+
+
+@jd.numba_helper(inline=True)
+def _counts(index: int, rows: int, padding: int) -> Any:
+    return (np.uint64(np.int64(index)) < np.uint64(rows)) & (index != padding)
+
+
+@jd.numba_helper(inline=True)
+def _count(indices: np.ndarray, start: int, stop: int, rows: int, padding: int) -> int:
+    count = 0
+    for entry in range(start, stop):
+        count += _counts(indices[np.uint64(entry)], rows, padding)
+    return count
+
+
+@jd.numba_helper(inline=True)
+def _scale(scales: np.ndarray | None, entry: int) -> Any:
+    return 1 if scales is None else scales.flat[entry]
+
+
+def _row_access(count: int) -> tuple[Any, Any, Any]:
+    """`splat`, `load` and `store` for `count` elements, in as many registers as they take."""
+    padded = 1 << (count - 1).bit_length()  # LLVM takes a vector of another length apart.
+
+    def address(context: Any, builder: Any, array: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        vector = context.get_value_type(Vector(array.dtype, padded))
+        return builder.bitcast(builder.gep(data, [values[1]]), vector.as_pointer())
+
+    @intrinsic
+    def splat_row(typing: Any, like: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            empty = context.get_value_type(signature.return_type)(None)
+            first = builder.insert_element(empty, values[1], context.get_constant(types.int32, 0))
+            return builder.shuffle_vector(first, empty, emit_indices([0] * padded))
+
+        return Vector(like.dtype, padded)(like, like.dtype), generate
+
+    @intrinsic
+    def load_row(typing: Any, array: Any, position: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            start = address(context, builder, array, values)
+            zero = context.get_value_type(signature.return_type)(None)
+            return emit_load_first(builder, start, values[1].type(count), zero)
+
+        return Vector(array.dtype, padded)(array, types.intp), generate
+
+    @intrinsic
+    def store_row(typing: Any, array: Any, position: Any, row: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            start = address(context, builder, array, values)
+            emit_store_first(builder, start, values[1].type(count), values[2])
+
+        return types.none(array, types.intp, row), generate
+
+    return splat_row, load_row, store_row
+
+
+def forward(span: int, is_max: bool, is_mean: bool) -> Callable[..., None]:
+    """A kernel that keeps `span` columns, at most the table's width, in registers for a bag."""
+    splat_row, load_row, store_row = _row_access(span)
+    identity = -np.inf if is_max else 0.0
+    # Far enough ahead for many cache lines to be on their way at once.
+    ahead = min(max(2048 // span, 6), 32)
+
+    def kernel(
+        task: int,
+        n_tasks: int,
+        input: np.ndarray,
+        weight: np.ndarray,
+        offsets: np.ndarray | None,
+        mode: str,
+        per_sample_weights: np.ndarray | None,
+        include_last_offset: bool,
+        padding_idx: int | None,
+        out: np.ndarray,
+    ) -> None:
+        rows, width = weight.shape
+        padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
+        first, last = share(task, n_tasks, out.size // width)
+        bounds = _bounds(input, offsets, first, last, include_last_offset)
+        for bag in range(first, last):
+            for unaligned in range(0, width, span):
+                column = min(unaligned, width - span)  # The last span overlaps the one before.
+                zero, count = splat_row(out, 0), 0
+                part, total = splat_row(out, identity), zero
+                for entry in range(bounds[bag - first, 0], bounds[bag - first, 1]):
+                    soon = indices[np.uint64(min(entry + ahead, indices.size - 1))] * width + column
+                    for line in range(0, span, lanes(weight)):
+                        prefetch(weight, soon + line)
+                    if span % LANES:
+                        prefetch(weight, soon + span - 1)
+                    index = indices[np.uint64(entry)]
+                    if not _counts(index, rows, padding):
+                        continue
+                    row, count = load_row(weight, index * width + column), count + 1
+                    if is_max:
+                        part = maximum(part, row)
+                        continue
+                    part = fma(row, _scale(per_sample_weights, entry), part)
+                    if not count % PART:
+                        # What rounding drops from the total starts the next part.
+                        rounded = total + part
+                        error = part - (rounded - total)
+                        total, part = rounded, where(error - error == 0, error, zero)
+                if count >= PART and not is_max:
+                    part += total
+                if is_mean:
+                    part = part / max(count, 1)
+                store_row(out, bag * width + column, part if count else zero)
+
+    return kernel
+
+
+@jd.numba_helper(inline=True)
+def _add_row(out: np.ndarray, write: int, grad: np.ndarray, read: int, scale: Any) -> None:
+    width = out.shape[1]
+    for column in range(0, width, lanes(out)):
+        mask = first_lanes(out, width - column)
+        total = fma(
+            load_masked(grad, read + column, mask), scale, load_masked(out, write + column, mask)
+        )
+        store_masked(out, write + column, total, mask)
+
+
+def weight_gradient(
+    task: int,
+    n_tasks: int,
+    grad: np.ndarray,
+    input: np.ndarray,
+    weight: np.ndarray,
+    offsets: np.ndarray | None,
+    mode: str,
+    per_sample_weights: np.ndarray | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    out: np.ndarray,
+) -> None:
+    """For sums and means. A task owns rows of the table, and looks through every index for them."""
+    use_huge_pages(out)
+    rows, width = out.shape
+    padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
+    first, last = share(task, n_tasks, rows)
+    out.reshape(out.size)[first * width : last * width] = 0
+    bounds = _bounds(input, offsets, 0, grad.size // max(width, 1), include_last_offset)
+    owned = np.empty(PART, np.int64)
+    is_mean = mode == "mean"
+    for bag in range(len(bounds)):
+        start, stop = bounds[bag, 0], bounds[bag, 1]
+        mean = 1 / max(_count(indices, start, stop, rows, padding), 1) if is_mean else 1.0
+        for begin in range(start, stop, PART):
+            # Whether an entry is ours can't be predicted, so they are gathered without a branch.
+            found = 0
+            for entry in range(begin, min(begin + PART, stop)):
+                owned[np.uint64(found)] = entry
+                index = indices[np.uint64(entry)]
+                found += _counts(index - first, last - first, padding - first)
+            for k in range(found):
+                scale = splat(out, _scale(per_sample_weights, owned[k]) * mean)
+                _add_row(out, indices[owned[k]] * width, grad, bag * width, scale)
+
+
+def max_gradient(
+    task: int,
+    n_tasks: int,
+    grad: np.ndarray,
+    input: np.ndarray,
+    weight: np.ndarray,
+    offsets: np.ndarray | None,
+    mode: str,
+    per_sample_weights: None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    out: np.ndarray,
+) -> None:
+    """Each column has its own winner, so a task owns columns of the table."""
+    use_huge_pages(out)
+    rows, width = out.shape
+    padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
+    first, last = share(task, n_tasks, -(-width // lanes(out)))
+    first, last = first * lanes(out), min(last * lanes(out), width)
+    out[:, first:last] = 0
+    flat = grad.reshape(grad.size)
+    bounds = _bounds(input, offsets, 0, grad.size // max(width, 1), include_last_offset)
+    best, winners = np.empty(last - first, out.dtype), np.empty(last - first, np.int64)
+    for bag in range(len(bounds)):
+        is_first = True
+        for entry in range(bounds[bag, 0], bounds[bag, 1]):
+            prefetch(weight, indices[min(entry + AHEAD, indices.size - 1)] * width + first)
+            index = indices[entry]
+            if _counts(index, rows, padding):
+                row = weight[index, first:last]
+                for k in range(last - first):
+                    value, old = row[k], best[k]
+                    wins = is_first | (value > old) | ((value != value) & (old == old))
+                    best[k], winners[k] = (value, np.int64(index)) if wins else (old, winners[k])
+                is_first = False
+        for k in range(0 if is_first else last - first):
+            out[winners[k], first + k] += flat[bag * width + first + k]
+
+
+def sample_gradient(
+    task: int,
+    n_tasks: int,
+    grad: np.ndarray,
+    input: np.ndarray,
+    weight: np.ndarray,
+    offsets: np.ndarray | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    out: np.ndarray,
+) -> None:
+    """`out` arrives zeroed."""
+    rows, width = weight.shape
+    padding = _padding_row(padding_idx, rows)
+    indices, flat = input.reshape(input.size), out.reshape(out.size)
+    first, last = share(task, n_tasks, grad.size // max(width, 1))
+    bounds = _bounds(input, offsets, first, last, include_last_offset)
+    for bag in range(first, last):
+        for entry in range(bounds[bag - first, 0], bounds[bag - first, 1]):
+            index, soon = indices[entry], indices[min(entry + AHEAD, indices.size - 1)]
+            if _counts(index, rows, padding):
+                total = splat(weight, 0)
+                for column in range(0, width, lanes(weight)):
+                    prefetch(weight, soon * width + column)
+                    mask = first_lanes(weight, width - column)
+                    row = load_masked(weight, index * width + column, mask)
+                    total = fma(row, load_masked(grad, bag * width + column, mask), total)
+                flat[entry] = sum_lanes(total)

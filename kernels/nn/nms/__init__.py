@@ -1,0 +1,3 @@
+"""`nn::nms`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`nn::rms_norm` and `nn::layer_norm`."""
+
+from . import definition  # noqa: F401

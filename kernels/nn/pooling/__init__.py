@@ -1,0 +1,3 @@
+"""`nn::max_pool2d`."""
+
+from . import definition  # noqa: F401

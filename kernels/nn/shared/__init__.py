@@ -1,0 +1,1 @@
+"""What several operators of `nn` share."""
