@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jdispatch.api import definitions
-from jdispatch.api.operators import Operator
+from jdispatch.api.operators import Operator, entry_of
 from jdispatch.api.overloads import choose, not_registered
 from jdispatch.errors import RegistrationError
 from jdispatch.primitive.handles import watch_writes
@@ -35,7 +35,7 @@ class _Registration:
 
     def undo(self) -> None:
         for operator in self.operators:
-            operator._entry.withdraw(self.owner)
+            entry_of(operator).withdraw(self.owner)
         for key, value in self.saved.items():
             if value is not None:
                 setattr(self.cls, key, value)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from jdispatch.api.namespaces import named, with_namespace
-from jdispatch.api.operators import Operator
+from jdispatch.api.operators import Operator, entry_of
 from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import RegistrationError, SchemaError
 from jdispatch.registry.classes import resolve_class
@@ -60,7 +60,7 @@ def register(
         schema, Origin.of_caller(), body, tuple(map(as_trait, listed)), composite, preferred
     )
     operator = named(schema.full_name)
-    operator._entry.define(definition, owner)
+    entry_of(operator).define(definition, owner)
     return operator
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from jdispatch.api import definitions
 from jdispatch.api.classes import register_class
 from jdispatch.api.namespaces import forget_undefined, named
-from jdispatch.api.operators import Operator
+from jdispatch.api.operators import Operator, entry_of
 from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import RegistrationError
 from jdispatch.registry import contexts, providers
@@ -76,7 +76,7 @@ class Library:
         operator = definitions.register(
             schema, fn, self._owned, traits=traits, composite=composite, preferred=preferred
         )
-        self._owned[operator] = operator._entry.withdraw
+        self._owned[operator] = entry_of(operator).withdraw
         return operator
 
     @boundary
@@ -110,7 +110,7 @@ class Library:
         self._require_own(name)
         operator = named(name)
         operator._add_kernel(self._owned, platform, fn, kernel_name, **options)
-        self._owned[operator] = operator._entry.withdraw
+        self._owned[operator] = entry_of(operator).withdraw
         return fn
 
     @boundary

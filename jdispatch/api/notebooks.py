@@ -8,29 +8,23 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from jdispatch.api.operators import OPERATORS
+from jdispatch.api.operators import entries
+from jdispatch.base import ipython
 from jdispatch.base.tracebacks import shorten
 from jdispatch.errors import DispatchError
 from jdispatch.registry import contexts
 from jdispatch.registry.fingerprint import Reach, dotted_names
-from jdispatch.registry.origin import running_shell
 
 
 def install() -> None:
     """Hooks into the running shell, if there is one."""
-    if shell := running_shell():
+    if shell := ipython.running_shell():
         watcher = _Watcher(shell)
         shell.events.register("pre_execute", watcher.before_reloading)
         # A transformer sees each cell after `%autoreload` has acted and before the cell runs.
         shell.ast_transformers.append(watcher)
-        DispatchError._render_traceback_ = _render_traceback  # type: ignore[attr-defined]
-
-
-def _render_traceback(error: DispatchError) -> list[str]:
-    """IPython would show the frame that raised, hidden or not."""
-    shorten(error)
-    formatter = running_shell().InteractiveTB
-    return formatter.structured_traceback(type(error), error, error.__traceback__)
+        # IPython would show the frame that raised, hidden or not.
+        ipython.before_showing(DispatchError, shorten)
 
 
 class _Watcher:
@@ -39,15 +33,10 @@ class _Watcher:
         self._digest: str | None = None
 
     def before_reloading(self) -> None:
-        magics = self._shell.magics_manager.registry.get("AutoreloadMagics")
-        self._digest = _traced_code().digest() if magics else None
-        # IPython 9 patches a module's changed functions one by one, which misses an edit to any
-        # but the last `def _` and loses the kernels of an edited operator. It reloads in full a
-        # module whose old source it lacks.
-        if patcher := magics and getattr(magics._reloader, "deduper_reloader", None):
-            entries = [operator._entry for operator in list(OPERATORS.values())]
-            modules = {origin.module for entry in entries for origin in entry.origins}
-            patcher.source_by_modname.update(dict.fromkeys(modules, ""))
+        self._digest = _traced_code().digest() if ipython.has_autoreload() else None
+        # Patching a module's functions one by one misses an edit to any but the last `def _`, and
+        # loses the kernels of an edited operator.
+        ipython.reload_in_full(origin.module for entry in entries() for origin in entry.origins)
 
     def visit(self, cell: ast.AST) -> ast.AST:
         reach, before, self._digest = _traced_code(), self._digest, None
@@ -64,8 +53,7 @@ class _Watcher:
 
 
 def _traced_code() -> Reach:
-    entries = [operator._entry for operator in list(OPERATORS.values())]
-    tables = [entry.table for entry in entries if entry.is_traced]
+    tables = [entry.table for entry in entries() if entry.is_traced]
     return Reach(tuple(function for table in tables if table for function in table.functions))
 
 

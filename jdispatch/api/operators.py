@@ -287,6 +287,16 @@ OPERATORS: dict[str, Operator[..., Any]] = {}
 """Every overload that was ever named, by its full name."""
 
 
+def entry_of(operator: Operator[..., Any]) -> Entry:
+    """The registry's record of `operator`. This is how the rest of the package reaches it."""
+    return operator._entry
+
+
+def entries() -> list[Entry]:
+    """The record of every overload that was ever named."""
+    return [operator._entry for operator in list(OPERATORS.values())]
+
+
 def _check_options(operator: str, name: Any, when: Any, priority: Any) -> None:
     if when is not None and not name:
         text = 'a kernel with a `when` needs a `name`, such as `name="large"`'

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdispatch.api.operators import Operator
+from jdispatch.api.operators import Operator, entry_of
 from jdispatch.base.display import Sheet, Shown
 from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import ArgumentError, NotRegisteredError
@@ -52,11 +52,11 @@ class Overloads(Shown):
 
     def _add(self, overload: str, operator: Operator[..., Any]) -> None:
         self._members[overload] = operator
-        operator._entry.watchers.append(self._refresh)
+        entry_of(operator).watchers.append(self._refresh)
 
     def _refresh(self) -> None:
-        defined = {name: op for name, op in self._members.items() if op._entry.table}
-        definitions = (operator._entry.current().definition for operator in defined.values())
+        defined = {name: op for name, op in self._members.items() if entry_of(op).table}
+        definitions = (entry_of(operator).current().definition for operator in defined.values())
         menu = [(definition.schema, definition.preferred) for definition in definitions]
         # A program that called one overload may now have to call another.
         outdated = self._defined.values() if menu != self._menu else ()
@@ -67,7 +67,7 @@ class Overloads(Shown):
         self._only = next(iter(defined.values())) if len(defined) == 1 else None
         self.__doc__ = "\n\n".join(operator.__doc__ or "" for operator in defined.values())
         for operator in outdated:
-            operator._entry.invalidate()
+            entry_of(operator).invalidate()
 
     @property
     def overloads(self) -> Mapping[str, Operator[..., Any]]:
@@ -146,7 +146,7 @@ def listing(title: str, operators: Iterable[Operator[..., Any]]) -> Sheet:
             table.schema,
         )
         for op in operators
-        if (table := op._entry.table)
+        if (table := entry_of(op).table)
     ]
     return Sheet(title, ("operator", "kernels", "schema"), rows)
 
@@ -176,7 +176,9 @@ def choose(
 ) -> Operator[..., Any]:
     """The overload that converts the arguments least."""
     with contexts.lock:  # Another thread may be closing the library of one.
-        invokers = {operator: operator._ready() for operator in operators if operator._entry.table}
+        invokers = {
+            operator: operator._ready() for operator in operators if entry_of(operator).table
+        }
     fits: dict[int, list[Operator[..., Any]]] = {}
     reasons = []
     for operator, invoker in sorted(invokers.items(), key=lambda pair: pair[0].name):

@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from jdispatch.base import ipython
+
 _LONGEST_LAST_RULE = 40
 _CELL = 'style="text-align:left;vertical-align:top;padding:2px 14px 2px 0"'
 
@@ -76,5 +78,4 @@ class Shown:
         return self._sheet().html()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        is_in_container = len(printer.stack) > 1
-        printer.text(repr(self) if is_in_container else str(self))
+        printer.text(repr(self) if ipython.is_in_container(printer) else str(self))

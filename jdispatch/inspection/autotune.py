@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jdispatch.api.operators import OPERATORS
+from jdispatch.api.operators import OPERATORS, entry_of
 from jdispatch.api.scopes import use_kernel
 from jdispatch.base import compat
 from jdispatch.base.display import Sheet, Shown
@@ -97,7 +97,7 @@ def autotune(
     if not compat.is_eager():
         raise ArgumentError("autotune runs kernels, so call it outside `jit`, `grad` and `vmap`")
     for name in tuning.store().refresh() & OPERATORS.keys():
-        OPERATORS[name]._entry.invalidate()
+        entry_of(OPERATORS[name]).invalidate()
     device, start = device_of(arrays), time.monotonic()
     platform = compat.lowering_platform(device)
     rows: dict[Any, TunedCall] = {}

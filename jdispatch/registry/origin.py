@@ -5,13 +5,8 @@ import linecache
 import os
 import sys
 import types
-from typing import Any
 
-
-def running_shell() -> Any:
-    """The IPython shell of this process, or `None`."""
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
+from jdispatch.base import ipython
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +49,8 @@ class Origin:
 
     @property
     def cell(self) -> str | None:
-        """The notebook's name for the cell, such as `In[3]`. IPython 7 gives none."""
-        shell = running_shell()
-        namer = shell and getattr(shell.compile, "format_code_name", None)
-        label = namer and namer(self.file)
-        return label[1] if label else None
+        """The notebook's name for the cell, such as `In[3]`."""
+        return ipython.cell_name(self.file)
 
     @property
     def brief(self) -> str:

@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
 import jdispatch as jd
+from jdispatch.api.operators import entry_of
 from jdispatch.importing import ACTIVATIONS, IDENTITY, Activation, Epilogue
 from jdispatch.primitive.autodiff.linear_map import jvp_where_perturbed
 from jdispatch.primitive.avals import is_sharded
@@ -72,7 +73,7 @@ def _may_fuse(jaxpr: Any) -> bool:
             return False
     for eqn in equations(jaxpr.jaxpr):
         if op := jd.operator_of(eqn.primitive):
-            table = op._entry.current()
+            table = entry_of(op).current()
             if [kernel.fn for kernel in table.kernels.values()] != [table.definition.body]:
                 return False
     return True

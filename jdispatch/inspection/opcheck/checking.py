@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jdispatch.api.namespaces import check_packed, ops
-from jdispatch.api.operators import OPERATORS
+from jdispatch.api.operators import OPERATORS, entry_of
 from jdispatch.api.overloads import Overloads, as_operator
 from jdispatch.api.scopes import use_kernel
 from jdispatch.base import compat
@@ -96,7 +96,7 @@ def _subject(
     args, kwargs = jax.tree.map(lambda x: x[...] if isinstance(x, jax.Ref) else x, (args, kwargs))
     op = ops[op] if isinstance(op, str) else op
     operator = op._choose(args, kwargs) if isinstance(op, Overloads) else as_operator(op)
-    definition = operator._entry.current().definition
+    definition = entry_of(operator).current().definition
     values = operator._ready().binder.bind(args, kwargs)
     # A composite gets Python numbers unchanged.
     roles = [] if definition.composite else [a.role for a in definition.schema.arguments]
@@ -155,7 +155,7 @@ def _callee_checks(subject: Subject) -> Iterator[Check]:
 
     def has_kernels_to_check(site: Site) -> bool:
         table = site.call.entry.read()
-        is_other = site.call.entry is not subject.operator._entry
+        is_other = site.call.entry is not entry_of(subject.operator)
         return is_other and len(table.kernels) > 1 and not table.trait(SideEffect)
 
     operands = subject.operands()

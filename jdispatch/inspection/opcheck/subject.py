@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdispatch.api.operators import Operator
+from jdispatch.api.operators import Operator, entry_of
 from jdispatch.api.scopes import autocast
 from jdispatch.inspection.comparison import Tolerance
 from jdispatch.primitive.template import Template
@@ -79,7 +79,7 @@ class Subject:
 
     @property
     def table(self) -> Table:
-        return self.operator._entry.current()
+        return entry_of(self.operator).current()
 
     def operands(self, device: Any = None) -> list[jax.Array]:
         """Fresh copies, so that a kernel that writes to its inputs harms nothing else."""
