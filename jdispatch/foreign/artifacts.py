@@ -3,11 +3,15 @@
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
+import threading
+from collections.abc import Iterator
 
 from jdispatch.base.cache_dir import cache_dir
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
+_PATIENCE_SECONDS = 2.0
 
 
 def load(kind: str, key: str) -> bytes | None:
@@ -30,6 +34,19 @@ def store(kind: str, key: str, data: bytes) -> None:
             with open(draft, "wb") as file:
                 file.write(_checksum(key, data) + data)
             os.replace(draft, folder / key)
+
+
+@contextlib.contextmanager
+def compiling(label: str) -> Iterator[None]:
+    """Says on stderr what is being compiled, once that takes long enough to look like a hang."""
+    notice = f"jdispatch: compiling {label} ..."
+    timer = threading.Timer(_PATIENCE_SECONDS, lambda: print(notice, file=sys.stderr, flush=True))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _checksum(key: str, data: bytes) -> bytes:

@@ -44,6 +44,15 @@ class Builder(ir.IRBuilder):
     def test(self, left: Any, relation: str, right: Any = 0) -> Any:
         return self.icmp_signed(relation, word(left), word(right))
 
+    def buffer(self, frame: Any, is_result: bool, index: Any) -> Any:
+        """The address of the `xla_abi.Buffer` of an operand or a result."""
+        path = "rets.rets" if is_result else "args.args"
+        return self.item(self.get(xla_abi.CallFrame, frame, path), index)
+
+    def data(self, frame: Any, is_result: bool, index: Any) -> Any:
+        """The address of the elements of an operand or a result."""
+        return self.get(xla_abi.Buffer, self.buffer(frame, is_result, index), "data")
+
     def call_address(self, address: Any, *arguments: Any) -> Any:
         """Calls a C function of integers and pointers."""
         kind = ir.FunctionType(WORD, [WORD] * len(arguments))
@@ -61,6 +70,22 @@ class Builder(ir.IRBuilder):
         self.fill(struct, arguments, struct_size=ctypes.sizeof(struct), extension_start=0, **fields)
         api = self.get(xla_abi.CallFrame, frame, "api")
         return self.call_address(self.get(xla_abi.Api, api, f"XLA_FFI_{name}"), arguments)
+
+
+def begin_handler(module: ir.Module) -> Builder:
+    """Starts `handler(frame)`, up to where XLA's query for its version has been answered.
+
+    The handler returns an error, or zero.
+    """
+    b = Builder(module, "handler", [WORD])
+    [frame] = b.function.args
+    extension = b.get(xla_abi.CallFrame, frame, "extension_start")
+    with b.if_then(b.test(extension, "!="), likely=False):
+        kind = b.zext(b.get(xla_abi.Extension, extension, "type", ir.IntType(32)), WORD)
+        with b.if_then(b.test(kind, "==", xla_abi.METADATA_EXTENSION)):
+            b.call_symbol("jdispatch_answer_metadata_query", frame)
+            b.ret(word(0))
+    return b
 
 
 def word(value: Any) -> Any:

@@ -14,9 +14,10 @@ from numba.core import codegen, compiler, environment, errors, registry
 from numba.core.compiler_lock import global_compiler_lock
 
 from jdispatch.errors import RegistrationError
+from jdispatch.foreign.llvm.loader import target_machine
 from jdispatch.foreign.numba import handler as numba_handler
 from jdispatch.foreign.numba.layout import Layout
-from jdispatch.foreign.numba.loader import MachineCode, target_machine
+from jdispatch.foreign.numba.loader import MachineCode
 from jdispatch.registry.fingerprint import dotted_names, fingerprint, numba_overloads
 
 _ENVIRONMENT = "_ZN08NumbaEnv"

@@ -7,11 +7,11 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from jdispatch.foreign import xla_abi
 from jdispatch.foreign.llvm import pool as numba_pool
-from jdispatch.foreign.llvm.builder import WORD, Builder, word
+from jdispatch.foreign.llvm.builder import WORD, Builder, begin_handler, word
+from jdispatch.foreign.numba.internals import cgutils
 from jdispatch.foreign.numba.layout import (
     CHUNKS,
     NUMBERS_ATTRIBUTE,
@@ -65,15 +65,8 @@ def _record(names: tuple[str, ...]) -> type:
 def define_handler(module: ir.Module, context: Any, kernel: Any, layout: Layout) -> None:
     """Adds the function `handler` to the module. `kernel` is Numba's function descriptor."""
     run_chunk = _define_run_chunk(module, context, kernel, layout)
-    b = Builder(module, "handler", [WORD])
+    b = begin_handler(module)
     [address] = b.function.args
-    extension = b.get(xla_abi.CallFrame, address, "extension_start")
-    with b.if_then(b.test(extension, "!="), likely=False):
-        kind = b.zext(b.get(xla_abi.Extension, extension, "type", _INT32), WORD)
-        with b.if_then(b.test(kind, "==", xla_abi.METADATA_EXTENSION)):
-            b.call_symbol("jdispatch_answer_metadata_query", address)
-            b.ret(word(0))
-
     frame = _Frame(b, context, address, layout.views)
     frame.zero(Part.WHOLE)
     if layout.count is not None:
@@ -157,15 +150,11 @@ class _Frame:
                 size = self.b.mul(self._size(view), word(view.dtype.itemsize))
                 cgutils.memset(self.b, self._start(view), size, 0)
 
-    def _buffer(self, is_result: bool, index: int) -> Any:
-        path = "rets.rets" if is_result else "args.args"
-        return self.b.item(self.b.get(xla_abi.CallFrame, self.address, path), index)
-
     def _data(self, is_result: bool, index: int) -> Any:
-        return self.b.get(xla_abi.Buffer, self._buffer(is_result, index), "data")
+        return self.b.data(self.address, is_result, index)
 
     def _shape(self, view: View) -> list[Any]:
-        b, buffer = self.b, self._buffer(view.is_result, view.index)
+        b, buffer = self.b, self.b.buffer(self.address, view.is_result, view.index)
         rank, dims = b.get(xla_abi.Buffer, buffer, "rank"), b.get(xla_abi.Buffer, buffer, "dims")
         shape = [b.item(dims, b.sub(rank, word(back))) for back in range(view.rank, 0, -1)]
         for size in shape:

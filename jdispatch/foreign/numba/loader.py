@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -15,17 +14,16 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from jdispatch.foreign import host, xla_abi
+from jdispatch.foreign.llvm import loader
 from jdispatch.foreign.numba.layout import LABEL_ATTRIBUTE
 
 # Numba's C extensions, and the prefix of the symbols that each provides.
 _RUNTIME = {"numba.core.runtime._nrt_python": "NRT_", "numba._helperlib": "numba_"}
 # Code that needs none of an environment's constants still checks that it has one.
 _EMPTY_ENVIRONMENT = ctypes.create_string_buffer(64)
-_CODE_GENERATORS = ("llvm/*.py", "numba/*.py", "xla_abi.py")
 _loaded: list[Any] = []
 
 
@@ -52,60 +50,32 @@ class MachineCode:
 @functools.cache
 def toolchain() -> str:
     """All that machine code depends on besides the kernel: the CPU, versions and our own code."""
-    sources = [p for glob in _CODE_GENERATORS for p in sorted(Path(__file__).parents[1].glob(glob))]
     return repr((
-        llvm.get_process_triple(), *_host(), sys.implementation.cache_tag, llvmlite.__version__,
-        importlib.metadata.version("numba"), xla_abi.api_version(),
+        loader.toolchain("foreign/numba/*.py"), sys.implementation.cache_tag,
+        importlib.metadata.version("numba"),
         sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_")),
-        hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(),
     ))  # fmt: skip
-
-
-def _host() -> tuple[str, str]:
-    features = llvm.get_host_cpu_features().flatten()
-    # LLVM's tuning for Intel would leave half of each 512-bit register unused.
-    return llvm.get_host_cpu_name(), features + ",-prefer-256-bit" * ("+avx512f" in features)
-
-
-def target_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu, features = _host()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    reloc = "static" if target.name.startswith("x86") else "default"
-    return target.create_target_machine(cpu, features, opt=3, reloc=reloc, jit=True)
 
 
 def load(code: MachineCode) -> Any:
     """Maps the code into the process for good, and returns its handler."""
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     _provide(code.imports)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
-    engine.finalize_object()
+    pointers = {}
     for name in code.environments:
         own = code.process_state[0][name] if code.process_state else None
-        pointer = ctypes.c_void_p.from_address(engine.get_global_value_address(name))
-        pointer.value = ctypes.addressof(_EMPTY_ENVIRONMENT) if own is None else id(own)
-    _loaded.append((engine, code.process_state))
-    return xla_abi.Handler(engine.get_function_address("handler"))
+        pointers[name] = ctypes.addressof(_EMPTY_ENVIRONMENT) if own is None else id(own)
+    _loaded.append(code.process_state)
+    return loader.load(loader.MachineCode(code.object_file, code.imports), pointers)
 
 
 def _provide(symbols: list[str]) -> None:
-    """Makes the symbols known to LLVM, which would abort the process over a missing one."""
-
-    def missing() -> list[str]:
-        return [name for name in symbols if not llvm.address_of_symbol(name)]
-
-    for name, callback in _CALLBACKS.items():
-        llvm.add_symbol(name, ctypes.cast(callback, ctypes.c_void_p).value)
+    """Makes the symbols of Numba's runtime known to LLVM."""
     for module, prefix in _RUNTIME.items():
-        if any(name.startswith(prefix) for name in missing()):
+        if any(name.startswith(prefix) for name in loader.missing(symbols)):
             for name, address in _extension(module).c_helpers.items():
                 llvm.add_symbol(prefix + name, address)
-    if missing():
+    if loader.missing(symbols):
         importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
-    if missing():
-        raise LookupError(f"no library in this process defines {', '.join(missing())}")
 
 
 @functools.cache
@@ -164,7 +134,6 @@ def _report_exception(frame: int, raised: int | None) -> int:
     return xla_abi.create_error(frame, host.failure(label, text))
 
 
-_CALLBACKS = {
-    "jdispatch_answer_metadata_query": xla_abi.Handler(xla_abi.answer_metadata_query),
-    "jdispatch_report_exception": ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(_report_exception),
-}
+loader.provide(
+    "jdispatch_report_exception", ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(_report_exception)
+)
