@@ -10,7 +10,7 @@ import pytest
 from llvmlite import ir
 
 from jdispatch.foreign.llvm import math as llvm_math
-from jdispatch.foreign.numba.loader import target_machine
+from jdispatch.foreign.llvm.loader import target_machine
 
 # As docs/simd.md states them.
 ULPS = {

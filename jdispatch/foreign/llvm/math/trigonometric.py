@@ -1,5 +1,6 @@
 """Sine, cosine and the angle of a point."""
 
+import itertools
 import math
 
 from jdispatch.foreign.llvm.math import series
@@ -62,7 +63,7 @@ def _window(angle: Value) -> list[Value]:
     for step in (2**stage for stage in reversed(range(stages))):
         stays = (start & (step * width)).equals(0)
         words = [where(stays, near, far) for near, far in zip(words, words[step:])]
-    return [word.intrinsic("fshl", after, start) for word, after in zip(words, words[1:])]
+    return [word.intrinsic("fshl", after, start) for word, after in itertools.pairwise(words)]
 
 
 def _high_product(mantissa: Value, word: Value) -> Value:
