@@ -2,10 +2,11 @@
 
 import compileall
 import dataclasses
+import functools
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,31 +55,64 @@ def compile_bytecode() -> None:
         compileall.compile_dir(folder, quiet=2)
 
 
+@dataclasses.dataclass(frozen=True)
+class Rival:
+    """A rival that times itself, to keep its preparations out of the time."""
+
+    call: Callable[[], Any]
+    seconds: Callable[[int], float]
+    """Makes so many calls, and gives the time of one."""
+
+    def __call__(self) -> Any:
+        return self.call()
+
+
+def seconds_a_call(call: Callable[[], Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) / calls
+
+
 def race(
-    rivals: Mapping[str, Callable[[], Any]], rounds: int = 7, turn: float = 0.03
+    rivals: Mapping[str, Callable[[], Any]],
+    rounds: int = 7,
+    turn: float = 0.03,
+    *,
+    pause: float = 0.01,
+    is_warm: bool = False,
 ) -> dict[str, float]:
     """Seconds a call for each rival: the median over `rounds` turns of about `turn` seconds.
 
-    Every call is awaited. A rival that takes over ten turns for one call gets three rounds.
+    JAX's results are awaited. Each turn follows a `pause`, in which the last rival's threads stop
+    spinning. A rival that takes over five turns for one call gets three rounds. Unless the rivals
+    are warm, each is called once beforehand.
     """
-    calls, slow = {}, set()
-    for name, rival in rivals.items():
-        jax.block_until_ready(rival())
-        once = _seconds(rival, 1)
-        calls[name] = max(1, int(turn / once))
-        if once > 10 * turn:
-            slow.add(name)
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-    for number in range(rounds):
-        for name, rival in rivals.items():
-            if number < 3 or name not in slow:
-                time.sleep(0.01)  # The last rival's worker threads stop spinning.
-                times[name].append(_seconds(rival, calls[name]))
+    timers = {name: _timer(rival) for name, rival in rivals.items()}
+    first = {}
+    for name, timer in timers.items():
+        if not is_warm:
+            timer(1)
+        first[name] = timer(1)
+    times = {name: [once] if once > turn else [] for name, once in first.items()}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            if len(times[name]) < (3 if first[name] > 5 * turn else rounds):
+                time.sleep(pause)
+                times[name].append(timer(max(1, int(turn / first[name]))))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def _seconds(rival: Callable[[], Any], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        jax.block_until_ready(rival())
-    return (time.perf_counter() - start) / calls
+def _timer(rival: Callable[[], Any]) -> Callable[[int], float]:
+    if isinstance(rival, Rival):
+        return rival.seconds
+    return functools.partial(seconds_a_call, lambda: jax.block_until_ready(rival()))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table in Markdown."""
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.4g} ms"

@@ -12,6 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 
+from .harness import Rival, seconds_a_call
+
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -30,14 +32,14 @@ def _pin_workers() -> None:
 _pin_workers()
 
 
-def pinned(rival: Callable[[], Any]) -> Callable[[], Any]:
-    """Runs `rival` on the core that PyTorch's workers leave free."""
+def pinned(call: Callable[[], Any]) -> Rival:
+    """Times `call` on the core that PyTorch's workers leave free."""
 
-    def run() -> Any:
+    def seconds(calls: int) -> float:
         os.sched_setaffinity(0, CORES[:1])
         try:
-            return rival()
+            return seconds_a_call(call, calls)
         finally:
             os.sched_setaffinity(0, CORES)
 
-    return run
+    return Rival(call, seconds)

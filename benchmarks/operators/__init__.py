@@ -1,4 +1,5 @@
-"""Races the `array` and `nn` operators against stock JAX and PyTorch.
+"""Races the shipped operators against stock JAX, PyTorch, NumPy and SciPy.
 
-Each module here whose name starts with `array_` or `nn_` has `def cases() -> Iterator[Case]`.
+Each module here whose name starts with a namespace, as `array_scans` does, has
+`def cases() -> Iterator[Case]`.
 """

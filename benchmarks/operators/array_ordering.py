@@ -53,7 +53,9 @@ def _sort(size: str, shape: tuple[int, ...]) -> Case:
         **_one_array(shape),
         ours=jd.ops.array.sort,
         stock={"sort": jnp.sort},
-        torch={"sort": lambda x: x.sort(stable=True).values},
+        # PyTorch always computes the order too, which only its gradient needs.
+        torch={"sort": lambda x: x.sort().values},
+        numpy={"sort": np.sort},
         gradient=(0,),
     )
 
@@ -66,6 +68,7 @@ def _argsort(size: str, shape: tuple[int, ...]) -> Case:
         ours=jd.ops.array.argsort,
         stock={"argsort": jnp.argsort},
         torch={"argsort": lambda x: x.argsort(stable=True)},
+        numpy={"argsort": functools.partial(np.argsort, stable=True)},
     )
 
 
@@ -78,9 +81,17 @@ def _median(size: str, shape: tuple[int, ...]) -> Case:
         **_one_array(shape),
         ours=jd.ops.array.median,
         stock={"median": functools.partial(jnp.median, axis=-1)},
-        torch={"median": lambda x: x.median(-1).values},
+        torch={"median": lambda x: x.median() if x.ndim == 1 else x.median(-1).values},
+        numpy={"partition": lambda x: np.partition(x, shape[-1] // 2)[..., shape[-1] // 2]},
         gradient=(0,),
     )
+
+
+def _numpy_top_k(k: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    indices = np.argpartition(x, -k)[..., -k:]
+    values = np.take_along_axis(x, indices, -1)
+    order = np.argsort(-values)
+    return np.take_along_axis(values, order, -1), np.take_along_axis(indices, order, -1)
 
 
 def _top_k(size: str, shape: tuple[int, ...], k: int) -> Case:
@@ -97,6 +108,7 @@ def _top_k(size: str, shape: tuple[int, ...], k: int) -> Case:
         ours=lambda x: list(jd.ops.array.top_k(x, k)),
         stock={"top_k": lambda x: jax.lax.top_k(x, k)},
         torch={"topk": lambda x: tuple(x.topk(k))},
+        numpy={"argpartition": functools.partial(_numpy_top_k, k)},
         gradient=(0,),
     )
 
@@ -110,6 +122,7 @@ def _unique(size: str, n: int, distinct: int) -> Case:
         ours=lambda x: jd.ops.array.unique(x, distinct),
         stock={"unique": functools.partial(jnp.unique, size=distinct)},
         torch={"unique": lambda x: torch.unique(x)},
+        numpy={"unique": np.unique},
     )
 
 

@@ -30,6 +30,7 @@ def _searchsorted(size: str, n: int, count: int) -> Case:
         torch={
             "searchsorted": lambda values, table: torch.searchsorted(table, values, out_int32=True)
         },
+        numpy={"searchsorted": lambda values, table: table.searchsorted(values)},
     )
 
 
@@ -42,6 +43,8 @@ def _bincount(size: str, n: int, length: int) -> Iterator[Case]:
         ours=lambda x: jd.ops.array.bincount(x, length),
         stock={"bincount": functools.partial(jnp.bincount, length=length)},
         torch={"bincount": lambda x: x.bincount(minlength=length)},
+        numpy={"bincount": functools.partial(np.bincount, minlength=length)},
+        to_numpy=lambda x: (x.astype(np.intp),),
     )
     yield case
     if size == "medium":
@@ -64,6 +67,7 @@ def _cumsum(size: str, shape: tuple[int, ...], axis: int) -> Case:
         ours=lambda x: jd.ops.array.cumsum(x, axis),
         stock={"cumsum": functools.partial(jnp.cumsum, axis=axis)},
         torch={"cumsum": lambda x: x.cumsum(axis)},
+        numpy={"cumsum": lambda x: x.cumsum(axis)},
         gradient=(0,),
     )
 

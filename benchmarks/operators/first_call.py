@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from ..harness import compile_bytecode
-from .case import Case, all_cases
+from .case import Case, all_cases, arrays_of
 
 
 def extra_seconds(case: Case) -> float:
@@ -32,12 +31,12 @@ def _main(operator: str, size: str) -> None:
         import jdispatch as jd
 
         namespace, name = operator.split("::")
-        getattr(getattr(jd.ops, namespace), name)
+        getattr(getattr(jd.ops, namespace), name, None)
 
     jax.jit(lambda x: x + 1)(1.0).block_until_ready()  # Both sides need the backend.
     loading = _seconds(load)
     case = next(c for c in all_cases() if (c.operator, c.size) == (operator, size))
-    operands = jax.device_put(list(case.arguments(np.random.default_rng(0))))
+    operands = jax.device_put(arrays_of(case))
     ours, stock = (
         _seconds(lambda form=form: jax.block_until_ready(jax.jit(form)(*operands)))
         for form in (case.ours, next(iter(case.stock.values())))

@@ -11,84 +11,97 @@ import numpy as np
 
 import jdispatch as jd
 
-from ..harness import check_close, race
-from .case import Case, Form, torch
+from ..harness import Rival, check_close, race, seconds_a_call
+from .case import Case, Form, arrays_of
+from .torch_process import Rivals
 
 MODES = ("forward", "gradient", "fused")
+_LIBRARIES = {"torch": "PyTorch", "numpy": "NumPy"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """Seconds a call: ours, and each peer's in its fastest form."""
+    """One race: some fields of its case, and the seconds that a call takes in each form."""
 
-    case: Case
+    operator: str
+    size: str
+    shape: str
+    data: str
+    target: float
+    is_accelerated: bool
     mode: str
-    ours: float
-    stock: float
-    torch: float | None
     forms: dict[str, float]
 
-    @property
-    def over_stock(self) -> float:
-        return self.stock / self.ours
+    def _over(self, *peers: str) -> float | None:
+        times = [time for name, time in self.forms.items() if name.startswith(peers)]
+        return min(times) / self.forms["ours"] if times else None
 
     @property
-    def over_peers(self) -> float:
-        return min(self.stock, self.torch or self.stock) / self.ours
+    def over_stock(self) -> float | None:
+        return self._over("jax")
+
+    @property
+    def over_peers(self) -> float | None:
+        return self._over("jax", *_LIBRARIES)
+
+    @property
+    def over_library(self) -> tuple[float, str] | None:
+        """The ratio to the fastest library other than JAX, and its name."""
+        ratios = [(self._over(peer), name) for peer, name in _LIBRARIES.items()]
+        return min(((ratio, name) for ratio, name in ratios if ratio), default=None)
 
     @property
     def is_headline(self) -> bool:
-        """Whether PyTorch takes part. The other races only guard against losing to stock JAX."""
-        return _is_headline(self.case, self.mode)
+        """Whether every peer takes part. The other races only guard against losing to stock JAX."""
+        return _is_headline(self, self.mode)
 
 
-def _is_headline(case: Case, mode: str) -> bool:
+def _is_headline(case: Case | Timing, mode: str) -> bool:
     return case.data == "random" and case.size != "tiny" and mode != "fused"
 
 
 def modes_of(case: Case) -> Iterator[str]:
-    yield "forward"
-    if case.data == "random":
+    if case.stock or _is_headline(case, "forward"):
+        yield "forward"
+    if case.data == "random" and case.size != "tiny":
         if case.gradient:
             yield "gradient"
-        if case.size in ("small", "medium"):
+        if case.stock and case.size == "medium":
             yield "fused"
 
 
-def measure(case: Case, mode: str, *, compile_torch: bool, autotune: bool) -> Timing:
-    rng = np.random.default_rng(0)
-    arrays = list(case.arguments(rng))
-    if mode == "gradient":
-        result = jax.tree.leaves(jax.eval_shape(case.ours, *arrays))[0]
-        arrays.append(rng.standard_normal(result.shape).astype(result.dtype))
+def measure(case: Case, mode: str, torch_rivals: Rivals, *, autotune: bool) -> Timing:
+    arrays, cotangent = arrays_of(case), None
     operands = jax.device_put(arrays)
+    if mode == "gradient":
+        result = jax.tree.leaves(jax.eval_shape(case.ours, *operands))[0]
+        cotangent = np.random.default_rng(1).standard_normal(result.shape, result.dtype)
+        operands.append(jax.device_put(cotangent))
 
     def in_mode(form: Form) -> Form:
         if mode == "gradient":
-            return functools.partial(_with_jax_gradient, form, case.gradient)
+            return functools.partial(_with_gradient, form, case.gradient)
         return functools.partial(_between_neighbours, form) if mode == "fused" else form
+
+    def jitted(form: Form) -> Callable[[], Any]:
+        return functools.partial(jax.jit(in_mode(form)), *operands)
 
     if autotune:
         jd.autotune(in_mode(case.ours), *operands)
-    forms = {"ours": case.ours} | {f"jax {name}": form for name, form in case.stock.items()}
-    rivals: dict[str, Callable[[], Any]] = {
-        name: functools.partial(jax.jit(in_mode(form)), *operands) for name, form in forms.items()
-    }
+    rivals = {"ours": jitted(case.ours)} | {f"jax {n}": jitted(f) for n, f in case.stock.items()}
     if _is_headline(case, mode):
-        rivals |= _torch_rivals(case, mode, arrays, compile_torch or case.compile_torch)
-    _check(rivals, case.tolerance)
+        rivals |= torch_rivals(case, cotangent)
+        rivals |= _numpy_rivals(case, arrays) if mode == "forward" else {}
+    _check(case, rivals, case.reference and jitted(case.reference))
 
     # Calls of microseconds are disturbed more often, so they get more and shorter turns.
-    brief = case.size in ("tiny", "small")
-    seconds = race(rivals, rounds=9 if brief else 5, turn=0.003 if brief else 0.02)
-
-    def fastest(peer: str) -> Any:
-        return min((time for name, time in seconds.items() if name.startswith(peer)), default=None)
-
-    return Timing(case, mode, seconds["ours"], fastest("jax"), fastest("torch"), seconds)
+    rounds, turn = (7, 0.003) if case.size in ("tiny", "small") else (5, 0.01)
+    seconds = race(rivals, rounds, turn, pause=0.001, is_warm=True)
+    described = case.operator, case.size, case.shape, case.data, case.target, case.is_accelerated
+    return Timing(*described, mode, seconds)
 
 
-def _with_jax_gradient(form: Form, positions: Sequence[int], *arrays: jax.Array) -> Any:
+def _with_gradient(form: Form, positions: Sequence[int], *arrays: jax.Array) -> Any:
     *arguments, cotangent = arrays
 
     def first_result(*varied: jax.Array) -> jax.Array:
@@ -97,13 +110,6 @@ def _with_jax_gradient(form: Form, positions: Sequence[int], *arrays: jax.Array)
 
     result, pull_back = jax.vjp(first_result, *(arguments[i] for i in positions))
     return result, pull_back(cotangent)
-
-
-def _with_torch_gradient(form: Form, positions: Sequence[int], *tensors: Any) -> Any:
-    *arguments, cotangent = tensors
-    result = form(*arguments)
-    result = result[0] if isinstance(result, tuple) else result
-    return result, torch.autograd.grad(result, [arguments[i] for i in positions], cotangent)
 
 
 def _between_neighbours(form: Form, first: jax.Array, *others: jax.Array) -> Any:
@@ -115,56 +121,25 @@ def _between_neighbours(form: Form, first: jax.Array, *others: jax.Array) -> Any
     return jax.tree.map(neighbour, form(neighbour(first), *others))
 
 
-def _torch_rivals(
-    case: Case, mode: str, arrays: Sequence[np.ndarray], also_compiled: bool
-) -> dict[str, Callable[[], Any]]:
-    on_gpu = jax.default_backend() == "gpu"
-    if torch is None or (on_gpu and not torch.cuda.is_available()):
-        return {}
-    from ..torch_peer import pinned
-
-    tensors = [torch.tensor(array, device="cuda" if on_gpu else "cpu") for array in arrays]
-    cotangents = [tensors.pop()] if mode == "gradient" else []
-    tensors = list(case.to_torch(*tensors)) if case.to_torch else tensors
-    forms = {f"torch {name}": form for name, form in case.torch.items()}
-    if also_compiled:
-        torch.compiler.reset()
-        forms |= {f"{name} compiled": torch.compile(f, dynamic=False) for name, f in forms.items()}
-    if mode == "gradient":
-        for position in case.gradient:
-            tensors[position].requires_grad_()
-        forms = {
-            name: functools.partial(_with_torch_gradient, form, case.gradient)
-            for name, form in forms.items()
-        }
-    awaited = _synchronized if on_gpu else pinned
-    return {
-        name: awaited(functools.partial(form, *tensors, *cotangents))
-        for name, form in forms.items()
-    }
+def _numpy_rivals(case: Case, arrays: Sequence[np.ndarray]) -> dict[str, Rival]:
+    arguments = case.to_numpy(*arrays) if case.to_numpy else arrays
+    calls = {f"numpy {name}": functools.partial(f, *arguments) for name, f in case.numpy.items()}
+    return {n: Rival(call, functools.partial(seconds_a_call, call)) for n, call in calls.items()}
 
 
-def _synchronized(rival: Callable[[], Any]) -> Callable[[], Any]:
-    def run() -> Any:
-        result = rival()
-        torch.cuda.synchronize()
-        return result
-
-    return run
-
-
-def _check(rivals: dict[str, Callable[[], Any]], tolerance: float) -> None:
-    reference = next(name for name in rivals if name.startswith("jax"))
-    expected = jax.tree.leaves(rivals[reference]())
-    for name, rival in rivals.items():
-        if name == reference:
-            continue
-        actual, wanted = jax.tree.leaves(rival()), expected
-        if name.startswith("torch"):
-            actual = [tensor.detach().cpu().numpy() for tensor in actual]
+def _check(case: Case, rivals: dict[str, Callable[[], Any]], reference: Any) -> None:
+    results = {n: list(map(np.asarray, jax.tree.leaves(rival()))) for n, rival in rivals.items()}
+    expected = jax.tree.leaves(
+        reference() if reference else results[f"jax {next(iter(case.stock))}"]
+    )
+    for name, actual in results.items():
+        wanted = expected
+        if name.startswith(tuple(_LIBRARIES)):
             wanted = [e[: len(a)] if a.ndim == 1 else e for a, e in zip(actual, expected)]
+            if case.compared:
+                actual, wanted = case.compared(actual), case.compared(wanted)
         try:
-            check_close(actual, wanted, tolerance)
+            check_close(actual, wanted, case.tolerance)
         except AssertionError as error:
-            error.add_note(f"`{name}` disagrees with `{reference}`")
+            error.add_note(f"`{name}` gives another result for {case.operator}, {case.shape}")
             raise

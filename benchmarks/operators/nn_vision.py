@@ -104,7 +104,6 @@ def _embedding_bag(size: str, shape: tuple[int, ...], data: str = "random") -> C
 
 
 def _nms_in_jax(boxes: jax.Array, scores: jax.Array) -> jax.Array:
-    """JAX has none. The catch-all is its best form: one vector step for each survivor."""
     with jd.use_kernel(jd.ops.nn.nms, "default"):
         return jd.ops.nn.nms(boxes, scores, 0.5)
 
@@ -119,14 +118,15 @@ def _boxes(count: int, data: str, rng: np.random.Generator) -> tuple[np.ndarray,
 
 
 def _nms(size: str, count: int, data: str = "random") -> Case:
-    # PyTorch itself has no such operator: it is torchvision's.
+    # JAX, PyTorch and NumPy have no such operator, so this race counts in no mean.
     return Case(
         "nn::nms",
         size,
         f"{count} boxes",
         functools.partial(_boxes, count, data),
         ours=lambda boxes, scores: jd.ops.nn.nms(boxes, scores, 0.5),
-        stock={"loop": _nms_in_jax},
+        stock={},
+        reference=_nms_in_jax,
         data=data,
     )
 
