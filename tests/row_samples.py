@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from checks import assert_within
 
 import jdispatch as jd
 
@@ -13,15 +14,6 @@ def floats(rng, *shape, specials=0):
     values = rng.standard_normal(shape, np.float32)
     values.flat[rng.integers(max(values.size, 1), size=specials)] = rng.choice(SPECIALS, specials)
     return values
-
-
-def assert_agree(actual, expected, tolerance=2e-5):
-    """NaN and infinities in the same places, and the rest close beside the largest finite value."""
-    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert ours.shape == theirs.shape
-        ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-30)
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
 def kernels_of(fn, *args):
@@ -36,7 +28,7 @@ def assert_splits(fn, batched, shared=()):
         split = jax.device_put(batched, jax.NamedSharding(mesh, jax.P("data")))
         with jax.set_mesh(mesh):
             compiled = jax.jit(fn).lower(*split, *shared).compile()
-            assert_agree(compiled(*split, *shared), expected)
+            assert_within(compiled(*split, *shared), expected)
         assert "all-gather" not in compiled.as_text()
 
 
@@ -53,4 +45,4 @@ def assert_higher_derivatives_agree(ours, theirs, x):
         )
 
     run = jax.jit(derivatives, static_argnums=0)
-    assert_agree(run(ours, x), run(theirs, x), 1e-4)
+    assert_within(run(ours, x), run(theirs, x), 1e-4)

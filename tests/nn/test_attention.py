@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_within, in_float64
 from jax._src.cudnn import fused_attention_stablehlo
 from row_samples import (
-    assert_agree,
     assert_higher_derivatives_agree,
     assert_splits,
     floats,
@@ -53,7 +53,7 @@ def test_kernels_agree_with_stock_jax(sizes, is_causal, kernels):
     )
     for seed in range(30):
         args = heads(np.random.default_rng(seed), *sizes, specials=seed % 3)
-        assert_agree(ours(*args), theirs(*args))
+        assert_within(ours(*args), theirs(*args))
     assert kernels_of(ours, *args) == kernels
 
 
@@ -78,7 +78,7 @@ def test_bias_and_mask_agree_with_stock_jax(sizes, bias_shape, mask_shape, is_ca
         # Some queries see every key, some a few at the start, and some none.
         mask = rng.random(mask_shape) < rng.choice([0.1, 0.9, 1])
         mask &= np.arange(mask_shape[-1]) < rng.integers(80, size=(mask_shape[0], 1, 1, 1))
-        assert_agree(ours(mask, *arrays, bias), theirs(mask, *arrays, bias))
+        assert_within(ours(mask, *arrays, bias), theirs(mask, *arrays, bias))
     assert kernels_of(ours, mask, *arrays, bias)[0] != "default"
 
 
@@ -86,7 +86,7 @@ def test_a_query_that_sees_no_key_gets_the_mean_of_the_values():
     _, query, key, value = heads(np.random.default_rng(0), 1, 40, 70, 2, 2, 8)
     bias, mask = np.zeros((1, 1, 1, 1), np.float32), np.arange(40).reshape(1, 1, 40, 1) != 3
     out = nn.attention(query, key, value, bias, mask, scale=1.0, is_causal=True)
-    assert_agree(out[:, 3], value.mean(1))
+    assert_within(out[:, 3], value.mean(1))
 
 
 def test_the_blocked_kernel_agrees_with_stock_jax():
@@ -94,7 +94,7 @@ def test_the_blocked_kernel_agrees_with_stock_jax():
     mask = rng.random((1, 1, 270, 260)) < 0.5
     args = mask, *heads(rng, 1, 270, 260, 2, 1, 8), floats(rng, 1, 2, 1, 260)
     ours = using("blocked", masked(nn.attention, is_causal=True))
-    assert_agree(ours(*args), jax.jit(masked(stock, is_causal=True))(*args))
+    assert_within(ours(*args), jax.jit(masked(stock, is_causal=True))(*args))
 
 
 @pytest.mark.parametrize("mask_shape", [(), (4, 5), (2, 4, 5)])
@@ -102,7 +102,7 @@ def test_masks_with_few_axes_and_no_batch(mask_shape):
     rng = np.random.default_rng(0)
     arrays = [x[0] for x in heads(rng, 1, 4, 5, 2, 1, 3)[1:]]
     args = *arrays, floats(rng, *mask_shape), np.asarray(rng.random(mask_shape) < 0.7)
-    assert_agree(nn.attention(*args), jax.jit(stock)(*args))
+    assert_within(nn.attention(*args), jax.jit(stock)(*args))
 
 
 def test_several_batch_axes_broadcast():
@@ -111,7 +111,7 @@ def test_several_batch_axes_broadcast():
     mask = rng.random((3, 1, 2, 50)) < 0.5
     out = nn.attention(*(x.reshape(2, 3, *x.shape[1:]) for x in arrays), mask=mask)
     expected = jax.jit(stock)(*arrays, mask=np.tile(mask, (2, 1, 1, 1)))
-    assert_agree(out.reshape(expected.shape), expected)
+    assert_within(out.reshape(expected.shape), expected)
 
 
 @pytest.mark.parametrize(
@@ -119,18 +119,30 @@ def test_several_batch_axes_broadcast():
 )
 def test_empty_axes_give_zeros(sizes):
     args = heads(np.random.default_rng(0), *sizes)
-    assert_agree(jax.jit(with_gradients(nn.attention))(*args), [0 * x for x in args])
+    assert_within(jax.jit(with_gradients(nn.attention))(*args), [0 * x for x in args])
 
 
-@pytest.mark.parametrize("t", [1, 8])
-def test_long_rows_with_a_large_mean_are_accurate(t):
-    _, query, key, value = heads(np.random.default_rng(0), 1, t, 100_000, 1, 1, 8)
-    arrays = query, key, value + np.float32(100)
-    with jax.enable_x64():
-        exact = np.asarray(
-            pinned({nn.attention: "default"}, nn.attention)(*map(np.float64, arrays))
-        )
-    assert_agree(nn.attention(*arrays), exact, 5e-6)
+@pytest.mark.parametrize(
+    ("t", "s", "kernels"),
+    [
+        (1, 100_000, ("few_queries", "default")),
+        (8, 50_000, ("strips", "strips")),
+        (20_000, 8, ("strips", "strips")),
+        (256, 3000, ("blocked", "blocked")),
+    ],
+)
+def test_long_rows_with_a_large_mean_are_accurate(t, s, kernels):
+    grad, query, key, value = heads(np.random.default_rng(0), 1, t, s, 1, 1, 8)
+    arrays = grad + np.float32(1), query, key, value + np.float32(100)
+    fn = with_gradients(nn.attention)
+    exact = in_float64(using("default", fn), *arrays)
+    y, dquery, dkey, dvalue = pinned(dict(zip((nn.attention, nn.attention_backward), kernels)), fn)(
+        *arrays
+    )
+    assert_within((y, dvalue), (exact[0], exact[3]), 5e-6)
+    # These two are differences of terms that are as large as the values.
+    scales = 800, 800 * np.abs(exact[3]).max(-1, keepdims=True)
+    assert_within((dquery, dkey), exact[1:3], 5e-6, scales)
 
 
 def test_half_precision_keeps_its_dtype_beside_a_float32_bias():
@@ -139,7 +151,7 @@ def test_half_precision_keeps_its_dtype_beside_a_float32_bias():
     args = *arrays, floats(rng, 1, 1, 20, 20)
     results = jax.jit(with_gradients(nn.attention))(*args)
     assert [x.dtype for x in results] == [x.dtype for x in args]
-    assert_agree(results, jax.jit(with_gradients(stock))(*map(np.float32, args)), 2e-2)
+    assert_within(results, jax.jit(with_gradients(stock))(*map(np.float32, args)), 2e-2)
 
 
 @pytest.mark.parametrize("kernel", ["strips", "blocked"])

@@ -104,6 +104,29 @@ def test_the_catch_all_keeps_nan_in_a_large_maximum():
     ).all()
 
 
+@pytest.mark.parametrize(("mode", "width"), [("sum", 21), ("max", 8)])
+@pytest.mark.parametrize("fast", [False, pytest.param(True, marks=needs_numba)])
+def test_long_sums_of_one_sign_stay_accurate(fast, mode, width):
+    """One bag is long, and the many others all use the same row."""
+    n = 100_000
+    input, table = np.zeros((1, 2 * n), np.int32), np.full((3, width), 0.1, "float32")
+    offsets, scales = np.arange(n, dtype=np.int32)[None], np.ones(input.shape, "float32")
+    grad = np.full((1, n, width), 0.1, "float32")
+    options = {
+        "mode": mode,
+        "padding_idx": 1,
+        "per_sample_weights": scales if mode == "sum" else None,
+    }
+
+    def bag(table):
+        return nn.embedding_bag(input, table, offsets, **options)
+
+    y, dtable = using(fast, mode, with_gradients(bag))(grad, table)
+    last = n + 1 if mode == "sum" else 1
+    np.testing.assert_allclose(y[0, -1], 0.1 * last, rtol=1e-5)
+    np.testing.assert_allclose(dtable[:, 0], [0.1 * (n - 1 + last), 0, 0], rtol=1e-5)
+
+
 def test_a_long_bag_with_a_large_mean_stays_accurate():
     table = np.asarray(normal(50, 16)) + 1000
     input = np.random.default_rng(0).integers(0, 50, (1, 300_000))

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from checks import assert_within, in_float64
 from row_samples import (
-    assert_agree,
     assert_higher_derivatives_agree,
     assert_splits,
     floats,
@@ -19,8 +19,10 @@ from jdispatch_kernels.nn.cross_entropy import definition as losses
 
 
 def stock(logits, labels):
+    is_class = (labels >= 0) & (labels < logits.shape[-1])
+    logits = jnp.where(is_class[..., None], logits, 0)
     picked = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1, mode="clip")
-    return jnp.where((labels >= 0) & (labels < logits.shape[-1]), -picked[..., 0], jnp.nan)
+    return jnp.where(is_class, -picked[..., 0], jnp.nan)
 
 
 def with_gradient(fn):
@@ -40,7 +42,7 @@ def arguments(rng, shape, specials=0):
 def test_kernels_agree_with_the_catch_all_and_stock_jax(shape):
     fn = with_gradient(nn.cross_entropy)
     catch_all = pinned({nn.cross_entropy: "default", nn.cross_entropy_backward: "default"}, fn)
-    ours, theirs = jax.jit(fn), jax.jit(with_gradient(stock))
+    ours, theirs = jax.jit(fn), with_gradient(stock)
     for seed in range(20):
         rng = np.random.default_rng(seed)
         grad, logits, labels = arguments(rng, shape, specials=seed % 5)
@@ -48,16 +50,18 @@ def test_kernels_agree_with_the_catch_all_and_stock_jax(shape):
         logits[0] = rng.choice([0, -np.inf, 1e30, -1e30])
         logits[1, labels[1]] = rng.choice([0, -np.inf])
         labels[2] = rng.choice([0, -1, -100, shape[-1], -(2**31), 2**31 - 1])
-        expected = theirs(grad, logits, labels)
-        assert_agree(ours(grad, logits, labels), expected)
-        assert_agree(catch_all(grad, logits, labels), expected)
+        expected = in_float64(theirs, grad, logits, labels)
+        # A loss is a difference of logits, and the gradient at the label one of probabilities.
+        scale = 1, np.where(np.arange(shape[-1]) == labels[:, None], np.abs(grad[:, None]), 1e-30)
+        assert_within(ours(grad, logits, labels), expected, scale=scale)
+        assert_within(catch_all(grad, logits, labels), expected, scale=scale)
     assert kernels_of(fn, grad, logits, labels) == ["rows", "rows"]
 
 
 @pytest.mark.parametrize("shape", [(5,), (2, 3, 1), (0, 8)])
 def test_small_and_empty_arrays(shape):
     args = arguments(np.random.default_rng(0), shape)
-    assert_agree(*(jax.jit(with_gradient(fn))(*args) for fn in (nn.cross_entropy, stock)))
+    assert_within(*(jax.jit(with_gradient(fn))(*args) for fn in (nn.cross_entropy, stock)))
 
 
 def test_no_label_is_right_without_classes():
@@ -68,13 +72,16 @@ def test_no_label_is_right_without_classes():
 def test_padding_can_be_left_out(rows):
     _, logits, labels = arguments(np.random.default_rng(0), (rows, 9))
     labels[::2] = -100
+    logits[0], logits[2, :2] = -np.inf, [np.nan, np.inf]
 
     def total(logits):
         return jnp.where(labels >= 0, nn.cross_entropy(logits, labels), 0).sum()
 
     loss, gradient = jax.jit(jax.value_and_grad(total))(logits)
-    assert_agree(loss, jax.jit(stock)(logits[1::2], labels[1::2]).sum())
+    assert_within(loss, jax.jit(stock)(logits[1::2], labels[1::2]).sum())
     np.testing.assert_array_equal(np.any(np.asarray(gradient) != 0, -1), labels >= 0)
+    _, curvature = jax.jit(lambda x: jax.jvp(jax.grad(total), [x], [jnp.ones_like(x)]))(logits)
+    np.testing.assert_array_equal(curvature[::2], 0)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +93,13 @@ def test_labels_of_other_dtypes(dtype, good, bad):
     np.testing.assert_allclose(loss, [np.log(300), np.nan], rtol=1e-6)
 
 
-def test_long_rows_with_a_large_mean_are_accurate():
+@pytest.mark.parametrize("kernel", ["rows", "default"])
+def test_long_rows_with_a_large_mean_are_accurate(kernel):
     # They are long enough for the gradient to be written past the cache, too.
     grad, logits, labels = arguments(np.random.default_rng(0), (4, 800_000))
     logits += np.float32(1e4)
-    loss, gradient = jax.jit(with_gradient(nn.cross_entropy))(grad, logits, labels)
+    pins = {nn.cross_entropy: kernel, nn.cross_entropy_backward: kernel}
+    loss, gradient = pinned(pins, with_gradient(nn.cross_entropy))(grad, logits, labels)
     exact = scipy.special.log_softmax(logits.astype(np.float64), -1)
     np.testing.assert_allclose(loss, -exact[range(4), labels], rtol=3e-7)
     exact = np.exp(exact)
@@ -141,4 +150,4 @@ def test_pallas_in_the_interpreter():
 
     with force_gpu_interpret_mode():
         result = jax.jit(run)(grad, logits, labels)
-    assert_agree(result, jax.jit(with_gradient(stock))(grad, logits, labels))
+    assert_within(result, jax.jit(with_gradient(stock))(grad, logits, labels))

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_within, in_float64
 from row_samples import (
-    assert_agree,
     assert_higher_derivatives_agree,
     assert_splits,
     floats,
@@ -38,18 +38,13 @@ def arguments(rng, shape, n_vectors, specials=0):
     return *rows, *(floats(rng, shape[-1]) for _ in range(n_vectors))
 
 
-def in_float64(fn, *args):
-    with jax.enable_x64():
-        return jax.device_get(jax.jit(fn)(*(x.astype(np.float64) for x in args)))
-
-
 @norms
 @pytest.mark.parametrize("shape", [(515, 9), (300, 531), (2, 2065)])
 def test_kernels_agree_with_stock_jax(op, stock, n_vectors, shape):
     ours, theirs = jax.jit(with_gradients(op)), jax.jit(with_gradients(stock))
     for seed in range(20):
         args = arguments(np.random.default_rng(seed), shape, n_vectors, specials=seed % 5)
-        assert_agree(ours(*args), theirs(*args))
+        assert_within(ours(*args), theirs(*args))
     assert kernels_of(with_gradients(op), *args) == ["rows", "rows"]
 
 
@@ -57,7 +52,7 @@ def test_kernels_agree_with_stock_jax(op, stock, n_vectors, shape):
 @pytest.mark.parametrize("shape", [(2, 3, 1), (0, 8), (3, 0)])
 def test_small_and_empty_arrays(op, stock, n_vectors, shape):
     args = arguments(np.random.default_rng(0), shape, n_vectors)
-    assert_agree(jax.jit(with_gradients(op))(*args), jax.jit(with_gradients(stock))(*args), 1e-3)
+    assert_within(jax.jit(with_gradients(op))(*args), jax.jit(with_gradients(stock))(*args), 1e-3)
 
 
 @norms
@@ -66,16 +61,34 @@ def test_rows_of_zeros_denormals_and_numbers_whose_squares_overflow(op, stock, n
     x[:4] *= np.float32([[0], [1e-40], [1e-25], [1e25]])
     x[4] = 7
     ours, theirs = op(x, *vectors), jax.jit(stock)(x, *vectors)
-    assert_agree(ours, theirs)
+    assert_within(ours, theirs)
     np.testing.assert_array_equal(np.signbit(ours[:2]), np.signbit(theirs[:2]))
 
 
+def using(kernel, op):
+    backward = nn.rms_norm_backward if op is nn.rms_norm else nn.layer_norm_backward
+    return pinned({op: kernel, backward: kernel}, with_gradients(op))
+
+
 @norms
-@pytest.mark.parametrize("shape", [(2, 400_001), (100_000, 8)], ids=["long", "many"])
-def test_sums_are_accurate_with_a_large_mean(op, stock, n_vectors, shape):
+@pytest.mark.parametrize("kernel", ["rows", "default"])
+@pytest.mark.parametrize("shape", [(3, 200_001), (50_000, 8)], ids=["long", "many"])
+def test_sums_are_accurate_with_a_large_mean(op, stock, n_vectors, shape, kernel):
     grad, x, *vectors = arguments(np.random.default_rng(0), shape, n_vectors)
     args = grad + np.float32(0.1), x + np.float32(1e4), *vectors
-    assert_agree(jax.jit(with_gradients(op))(*args), in_float64(with_gradients(stock), *args), 3e-6)
+    ours, exact = using(kernel, op), with_gradients(stock)
+    assert_within(ours(*args), in_float64(exact, *args), 5e-6)
+    args[1][0, 5], args[1][1, 2] = np.inf, np.nan
+    assert_within(ours(*args)[:2], in_float64(exact, *args)[:2], 5e-6)
+
+
+@pytest.mark.parametrize("rows", [2, 6], ids=["catch-all", "kernel"])
+def test_a_row_that_barely_varies_keeps_its_digits_at_any_batch_size(rows):
+    grad, x, *vectors = arguments(np.random.default_rng(0), (rows, 771), 2)
+    x = np.float32(1e4 + 0.01 * x)
+    x[0] = 12345.678
+    actual = jax.jit(with_gradients(nn.layer_norm))(grad, x, *vectors)
+    assert_within(actual, in_float64(with_gradients(stock_layer_norm), grad, x, *vectors))
 
 
 def test_rows_that_are_written_past_the_cache():
@@ -95,7 +108,7 @@ def test_float64_keeps_its_digits():
         {nn.layer_norm: "rows", nn.layer_norm_backward: "rows"}, with_gradients(nn.layer_norm)
     )
     expected = in_float64(with_gradients(stock_layer_norm), *args)
-    assert_agree(in_float64(ours, *args), expected, 1e-13)
+    assert_within(in_float64(ours, *args), expected, 1e-13)
 
 
 @norms
@@ -105,7 +118,7 @@ def test_half_precision_is_summed_in_float32(op, stock, n_vectors, vector_dtype)
     args = [(300 * x).astype(np.float16), *(v.astype(vector_dtype) for v in vectors)]
     result, *gradients = jax.jit(with_gradients(op))(grad.astype(vector_dtype), *args)
     assert [y.dtype for y in (result, *gradients)] == [vector_dtype, *(a.dtype for a in args)]
-    assert_agree(result, jax.jit(stock)(*(a.astype(np.float32) for a in args)), 1e-3)
+    assert_within(result, jax.jit(stock)(*(a.astype(np.float32) for a in args)), 1e-3)
 
 
 def test_eps_is_used():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jdispatch.simd import LANES, load, share
+from jdispatch.simd import LANES, load, share, splat
 
 from ..shared.cpu_rows import exponentiate, should_stream, write
 from ..shared.memory import use_huge_pages
@@ -36,10 +36,12 @@ def backward(
     terms, streams = np.empty(n + LANES, np.float32), should_stream(dlogits, 2)
     for row in range(first, last):
         start, label = row * n, np.int64(labels.flat[row])
-        is_class = 0 <= label < n
-        g = grad.flat[row] if is_class else np.float32(0)
+        if not 0 <= label < n:
+            for j in range(0, n, LANES):
+                write(dlogits, start + j, n - j, splat(dlogits, 0), streams)
+            continue
+        g = grad.flat[row]
         factor = g / exponentiate(logits, start, n, terms)[1]
         for j in range(0, n, LANES):
             write(dlogits, start + j, n - j, load(terms, j) * factor, streams)
-        if is_class:
-            dlogits.flat[start + label] = terms[label] * factor - g
+        dlogits.flat[start + label] = terms[label] * factor - g

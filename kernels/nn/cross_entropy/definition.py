@@ -36,8 +36,12 @@ def _loss(logits: Array, labels: Array, peak: Array, total: Array) -> Array:
 
 def _gradient(grad: Array, logits: Array, labels: Array, peak: Array, total: Array) -> Array:
     classes = _classes(labels, logits.shape[-1])
-    weight = jnp.where(classes >= 0, grad[..., None], 0).astype(total.dtype)
-    dlogits = jnp.exp(widened(logits) - peak) * (weight / total)
+    # A row that is left out may hold anything, and none of it may reach a derivative.
+    weight, shifted = (
+        jnp.where(classes >= 0, x, 0) for x in (grad[..., None], widened(logits) - peak)
+    )
+    weight, total = weight.astype(total.dtype), jnp.where(classes >= 0, total, 1)
+    dlogits = jnp.exp(shifted) * (weight / total)
     is_label = classes == jax.lax.broadcasted_iota(np.int32, logits.shape, logits.ndim - 1)
     return jnp.where(is_label, dlogits - weight, dlogits).astype(jnp.result_type(grad, logits))
 
@@ -50,7 +54,8 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     """The loss of each row, `-log_softmax(logits)[label]`, with the classes on the last axis.
 
     A label outside `range(n)`, negative ones included, has the loss NaN and passes no gradient
-    back. So `jnp.where(labels >= 0, loss, 0)` leaves out padding that is labelled -1 or -100.
+    back, whatever its logits are. So `jnp.where(labels >= 0, loss, 0)` leaves out padding that is
+    labelled -1 or -100.
 
     A logit of `-inf` rules its class out. A row with NaN, with `inf` or with nothing but `-inf` has
     the loss NaN. Half-precision rows are worked on in float32.
@@ -68,6 +73,7 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
 )
 def cross_entropy_backward(grad: Array, logits: Array, labels: Array) -> Array:
     """The gradient of `cross_entropy`'s logits, given that of its result."""
+    logits = jnp.where(_classes(labels, logits.shape[-1]) >= 0, logits, 0)
     return _gradient(grad, logits, labels, *_summarize(logits))
 
 

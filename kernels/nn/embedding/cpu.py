@@ -1,7 +1,7 @@
 """Numba kernels of `nn::embedding_bag`. Indices are checked before they become addresses."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -28,6 +28,7 @@ from jdispatch.simd import (
 )
 
 from ..shared.memory import use_huge_pages
+from ..shared.tiles import never_inline
 
 # Rows are fetched this many entries before their turn, so that many are on their way at once.
 AHEAD = 16
@@ -190,6 +191,55 @@ def _add_row(out: np.ndarray, write: int, grad: np.ndarray, read: int, scale: An
         store_masked(out, write + column, total, mask)
 
 
+class _Ledger(NamedTuple):
+    """Keeps the sums of much-used rows accurate, by moving them to float64 now and then."""
+
+    hits: np.ndarray
+    """How often each row was used, modulo 256."""
+    rows: np.ndarray
+    """The rows that have a total, and last of all their number."""
+    places: np.ndarray
+    """For each of those rows, where it stands in `rows`. Other entries hold anything."""
+    totals: np.ndarray
+
+
+@jd.numba_helper
+def _ledger(rows: int, columns: int, entries: int) -> _Ledger:
+    most = min(rows, entries // 256)
+    return _Ledger(
+        np.zeros(rows, np.uint8), np.zeros(most + 1, np.int64), np.empty(rows, np.int64),
+        np.empty((most, columns)),
+    )  # fmt: skip
+
+
+@jd.numba_helper
+def _move(ledger: _Ledger, sums: np.ndarray, row: int) -> None:
+    never_inline()
+    place, count = ledger.places[row], ledger.rows[-1]
+    is_new = not (0 <= place < count and ledger.rows[place] == row)
+    if is_new:
+        place = count
+        ledger.places[row], ledger.rows[place], ledger.rows[-1] = place, row, count + 1
+    for k in range(sums.shape[1]):
+        ledger.totals[place, k] = sums[row, k] + (0.0 if is_new else ledger.totals[place, k])
+        sums[row, k] = 0
+
+
+@jd.numba_helper(inline=True)
+def _is_due(hits: np.ndarray, row: int) -> bool:
+    """Counts a use of a row, and tells whether to move it."""
+    count = np.int64(hits[np.uint64(row)])
+    hits[np.uint64(row)] = count + 1 & 255
+    return bool(count == 255)
+
+
+@jd.numba_helper
+def _settle(ledger: _Ledger, sums: np.ndarray) -> None:
+    for place in range(ledger.rows[-1]):
+        for k in range(sums.shape[1]):
+            sums[ledger.rows[place], k] += ledger.totals[place, k]
+
+
 def weight_gradient(
     task: int,
     n_tasks: int,
@@ -212,6 +262,8 @@ def weight_gradient(
     bounds = _bounds(input, offsets, 0, grad.size // max(width, 1), include_last_offset)
     owned = np.empty(PART, np.int64)
     is_mean = mode == "mean"
+    sums, ledger = out[first:last], _ledger(last - first, width, indices.size)
+    hits = ledger.hits
     for bag in range(len(bounds)):
         start, stop = bounds[bag, 0], bounds[bag, 1]
         mean = 1 / max(_count(indices, start, stop, rows, padding), 1) if is_mean else 1.0
@@ -225,6 +277,9 @@ def weight_gradient(
             for k in range(found):
                 scale = splat(out, _scale(per_sample_weights, owned[k]) * mean)
                 _add_row(out, indices[owned[k]] * width, grad, bag * width, scale)
+                if _is_due(hits, indices[owned[k]] - first):
+                    _move(ledger, sums, indices[owned[k]] - first)
+    _settle(ledger, sums)
 
 
 def max_gradient(
@@ -250,12 +305,16 @@ def max_gradient(
     flat = grad.reshape(grad.size)
     bounds = _bounds(input, offsets, 0, grad.size // max(width, 1), include_last_offset)
     best, winners = np.empty(last - first, out.dtype), np.empty(last - first, np.int64)
+    sums, ledger = out[:, first:last], _ledger(rows, last - first, indices.size)
+    hits = ledger.hits
     for bag in range(len(bounds)):
         is_first = True
         for entry in range(bounds[bag, 0], bounds[bag, 1]):
             prefetch(weight, indices[min(entry + AHEAD, indices.size - 1)] * width + first)
             index = indices[entry]
             if _counts(index, rows, padding):
+                if _is_due(hits, index):
+                    _move(ledger, sums, index)
                 row = weight[index, first:last]
                 for k in range(last - first):
                     value, old = row[k], best[k]
@@ -264,6 +323,7 @@ def max_gradient(
                 is_first = False
         for k in range(0 if is_first else last - first):
             out[winners[k], first + k] += flat[bag * width + first + k]
+    _settle(ledger, sums)
 
 
 def sample_gradient(

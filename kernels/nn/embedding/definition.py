@@ -23,6 +23,8 @@ _LEAST_ELEMENTS = 64
 _NARROWEST = 8
 # The columns that the CPU kernel keeps in registers at once.
 _WIDEST_SPAN = 256
+# XLA's scatter adds one number after another, which loses digits. So many are added up apart.
+_PART = 256
 
 
 class _Bags:
@@ -57,6 +59,17 @@ class _Bags:
             return widened(jnp.zeros((*self.input.shape, weight.shape[1]), weight.dtype))
         return widened(weight.at[self.input].get(mode="clip", wrap_negative_indices=False))
 
+    def look_up_in_parts(self, weight: Array) -> Array:
+        """As `look_up`, from copies of the table, so that the gradient is a sum of short sums."""
+        rows, entries = weight.shape[0], self.input.size
+        if not (isinstance(rows * entries, int) and entries > 2 * rows > 0):
+            return self.look_up(weight)
+        run = max(rows, _PART)
+        copies = jnp.broadcast_to(widened(weight), (-(-entries // run), *weight.shape))
+        parts = jnp.arange(entries, dtype=np.int32).reshape(self.input.shape) // run
+        place = copies.at[parts, jnp.clip(self.input, 0, rows - 1).astype(np.int32)]
+        return place.get(mode="promise_in_bounds")
+
     def reduce(self, entries: Array, how: str, identity: Any) -> Array:
         """The "sum", "max" or "min" of the entries that count, for each bag."""
         entries = jnp.where(self.counted, entries, identity)
@@ -67,8 +80,17 @@ class _Bags:
         if self.owners is None:
             return getattr(jnp, how)(entries, -2, initial=identity)
         segment = getattr(jax.ops, f"segment_{how}")
-        each_row = _over_batch(lambda *row: segment(*row, self.count), self.input)
-        return each_row(entries, self.owners[..., 0])
+        length = entries.shape[-2]
+
+        def one_row(entries: Array, owners: Array) -> Array:
+            if how == "sum" and isinstance(length, int) and length > _PART:
+                parts = owners + 1 + jnp.arange(length, dtype=owners.dtype) // _PART
+                count = self.count + 2 + length // _PART
+                entries = segment(entries, parts, count)
+                owners = jax.ops.segment_max(owners, parts, count)
+            return segment(entries, owners, self.count)
+
+        return _over_batch(one_row, self.input)(entries, self.owners[..., 0])
 
     def spread(self, bags: Array) -> Array:
         """For each entry, the value of its bag."""
@@ -101,8 +123,8 @@ def _over_batch(fn: Any, input: Array) -> Any:
 
 
 def _pool(bags: _Bags, weight: Array, mode: str, scales: Array | None, choose: bool) -> Array:
-    """With `choose`, a maximum is written as a choice of one entry, which gets all its gradient."""
-    entries = bags.look_up(weight)
+    """`choose` is the form to differentiate: a maximum is a choice of one entry."""
+    entries = bags.look_up_in_parts(weight) if choose else bags.look_up(weight)
     if scales is not None:
         entries = jnp.where(bags.counted, entries, 0) * widened(scales)[..., None]
     if mode == "max":

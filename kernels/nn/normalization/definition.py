@@ -18,6 +18,8 @@ def _normalize(x: Array, weight: Array, bias: Array | None, eps: float) -> Array
     dtype = jnp.result_type(x, weight, *(() if bias is None else (bias,)))
     x = widened(x.astype(dtype))
     if bias is not None:
+        # A large mean is rounded by as much as the row varies. The second one is that error.
+        x = x - jax.lax.stop_gradient(jnp.mean(x, -1, keepdims=True))
         x = x - jnp.mean(x, -1, keepdims=True)
     y = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * _along_rows(weight, x)
     return (y if bias is None else y + _along_rows(bias, x)).astype(dtype)
