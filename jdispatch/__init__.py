@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jdispatch.api import notebooks as _notebooks
+from jdispatch.api.acceleration import accelerate, route
 from jdispatch.api.classes import classes
 from jdispatch.api.definitions import define, op, op_family
 from jdispatch.api.library import Library
@@ -60,6 +61,9 @@ __version__ = "0.1.0"
 _notebooks.install()
 
 __all__ = [  # noqa: RUF022
+    # Speeding up JAX programs
+    "accelerate",
+    "route",
     # Defining
     "op",
     "op_family",

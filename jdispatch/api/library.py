@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from jdispatch.api import definitions
+from jdispatch.api.acceleration import add_route
 from jdispatch.api.classes import register_class
 from jdispatch.api.namespaces import forget_undefined, named
 from jdispatch.api.operators import Operator, entry_of
 from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import RegistrationError
-from jdispatch.registry import contexts, providers
+from jdispatch.registry import contexts, providers, routes
 from jdispatch.registry.kernel import as_platform
 from jdispatch.registry.origin import Origin
 from jdispatch.schema import Schema
@@ -111,6 +112,16 @@ class Library:
         operator = named(name)
         operator._add_kernel(self._owned, platform, fn, kernel_name, **options)
         self._owned[operator] = entry_of(operator).withdraw
+        return fn
+
+    @boundary
+    def route(self, primitive: Any, fn: Any = None, platform: str | None = None) -> Any:
+        """Registers a route, as `jd.route` does. Without `fn`, returns a decorator."""
+        self._require_open()
+        if fn is None:
+            return functools.partial(self.route, primitive, platform=platform)
+        add_route(primitive, as_platform(platform) or self.platform, self._owned, fn)
+        self._owned[routes] = routes.withdraw
         return fn
 
     @boundary

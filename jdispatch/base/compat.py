@@ -1,11 +1,14 @@
 """All that jdispatch takes from `jax._src`, and whatever differs between JAX versions."""
 
+import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax._src import callback as _callback
+from jax._src import checkify as _checkify
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import debugging as _debugging
@@ -14,10 +17,15 @@ from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback
 from jax._src import util as _util
 from jax._src import xla_bridge as _xla_bridge
+from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
+from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib import xla_client as _xla_client
+from jax._src.state import discharge as _discharge
+from jax.extend import core as _extend
 from jax.sharding import AbstractMesh
+from jax.tree_util import tree_flatten, tree_unflatten
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -122,3 +130,174 @@ def without_our_frames(error: BaseException) -> BaseException:
 def lowering_platform(device: Any) -> str:
     """The platform that programs for `device` are lowered for: "cuda" where it says "gpu"."""
     return _xla_bridge.canonicalize_platform(device.platform)
+
+
+def user_line(source_info: Any) -> str:
+    """The file and line of the user's code that made an equation. Installed packages come last."""
+    frames = list(_source_info.user_frames(source_info.traceback))
+    own = (frame for frame in frames if "-packages" + os.sep not in frame.file_name)
+    frame = next(own, frames[0] if frames else None)
+    return f"{frame.file_name}:{frame.start_line}" if frame else ""
+
+
+def without_hijax(jaxpr: Any) -> Any:
+    """A closed jaxpr with its high-level primitives expanded, as lowering will see it."""
+    return _partial_eval.lower_jaxpr2(jaxpr) if jaxpr.jaxpr.is_high else jaxpr
+
+
+def lower_inline(ctx: Any, jaxpr: Any, *operands: Any) -> Sequence[Any]:
+    """Lowers a closed jaxpr in place of the equation that `ctx` describes."""
+    consts = _mlir.ir_consts(jaxpr.consts, [var.aval for var in jaxpr.jaxpr.constvars])
+    results, tokens = _mlir.jaxpr_subcomp(
+        ctx.module_context,
+        jaxpr.jaxpr,
+        ctx.name_stack,
+        ctx.tokens_in,
+        consts,
+        *operands,
+        dim_var_values=ctx.dim_var_values,
+        const_lowering=ctx.const_lowering,
+        outer_traceback=ctx.traceback,
+    )
+    ctx.set_tokens_out(tokens)
+    return results
+
+
+def call_primitive(name: str, before_derivative: Callable[..., Any]) -> _core.Primitive:
+    """A primitive that runs its parameter `call_jaxpr`, which has no constants.
+
+    Every transformation gives equations of the same primitive, with the same other parameters.
+    `before_derivative(**params)` returns the jaxpr to differentiate. It has no lowering rule.
+    """
+    primitive = _core.Primitive(name)
+    getattr(_extend, "register_call_primitive_rules", _register_call_rules)(primitive)
+    primitive.def_impl(functools.partial(apply_primitive, primitive))
+
+    def differentiate(rule: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+        return rule(*args, **{**params, "call_jaxpr": before_derivative(**params)})
+
+    for rules in (_ad.primitive_jvps, _ad.primitive_linearizations):
+        rules[primitive] = functools.partial(differentiate, rules[primitive])
+    _checkify.error_checks[primitive] = getattr(_checkify, "eval_jaxpr_error_check", _check_call)
+    return primitive
+
+
+def _check_call(error: Any, enabled: Any, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
+    return _checkify.checkify_jaxpr(call_jaxpr, enabled, error, *operands)
+
+
+def _register_call_rules(primitive: Any) -> None:
+    """`register_call_primitive_rules`, for JAX 0.10."""
+    pe: Any = _partial_eval
+    ad: Any = _ad
+
+    def with_zeros(values: Iterable[Any], flags: Sequence[bool], jaxpr: Any) -> list[Any]:
+        supply = iter(values)
+        pairs = zip(flags, jaxpr.out_avals)
+        return [next(supply) if flag else ad.Zero(aval.to_tangent_aval()) for flag, aval in pairs]
+
+    def forwarded(jaxpr: Any, sources: Any, operands: Any, params: Any) -> tuple[Any, Any]:
+        """Runs `jaxpr`. Returns its results, and the residuals, some of which are operands."""
+        values = primitive.bind(*operands, call_jaxpr=jaxpr, **params)
+        count = len(values) - sum(source is None for source in sources)
+        return values[:count], _util.subs_list(sources, operands, values[count:])
+
+    def jvp(primals: Any, tangents: Any, *, call_jaxpr: Any, **params: Any) -> Any:
+        moving = [type(tangent) is not ad.Zero for tangent in tangents]
+        jaxpr, moved = ad.jvp_jaxpr(call_jaxpr, moving, False)
+        given = itertools.compress(tangents, moving)
+        values = primitive.bind(*primals, *given, call_jaxpr=jaxpr, **params)
+        return values[: len(moved)], with_zeros(values[len(moved) :], moved, call_jaxpr)
+
+    def linearize(is_vjp: bool, moving: Any, *primals: Any, call_jaxpr: Any, **params: Any) -> Any:
+        forward, _, moved, sources, linear = ad.linearize_jaxpr(call_jaxpr, moving, is_vjp=is_vjp)
+        results, residuals = forwarded(forward, sources, primals, params)
+
+        def push(residuals: Any, *tangents: Any) -> list[Any]:
+            given = map(ad.instantiate_zeros, itertools.compress(tangents, moving))
+            values = primitive.bind(*residuals, *given, call_jaxpr=linear, **params)
+            return with_zeros(values, moved, call_jaxpr)
+
+        return results, moved, residuals, push
+
+    def partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, **params: Any) -> Any:
+        unknown = [not tracer.pval.is_known() for tracer in tracers]
+        now, later, unknown_results, _, sources = pe.partial_eval_jaxpr_nounits_fwd(
+            call_jaxpr, unknown, instantiate=False
+        )
+        known = [tracer.pval.get_known() for tracer in tracers if tracer.pval.is_known()]
+        results, residuals = forwarded(now, sources, known, params)
+        inputs = [*map(trace.new_instantiated_const, residuals)]
+        inputs += itertools.compress(tracers, unknown)
+        outputs = [pe.JaxprTracer(trace, pe.PartialVal.unknown(a), None) for a in later.out_avals]
+        recipe = pe.new_eqn_recipe(
+            trace,
+            inputs,
+            outputs,
+            primitive,
+            {**params, "call_jaxpr": later},
+            _core.positional_effects(later),
+            _source_info.current(),
+        )
+        for output in outputs:
+            output.recipe = recipe
+        if pe.effects.partial_eval_kept_effects.filter_in(later.effects):
+            trace.effect_handles.append(pe.EffectHandle(inputs, recipe))
+        return _util.merge_lists(unknown_results, results, outputs)
+
+    @_util.weakref_lru_cache
+    def transposed(jaxpr: Any, tree: Any, types: Any, specs: Any) -> tuple[Any, Any]:
+        def run(*leaves: Any) -> list[Any]:
+            known, cotangents = tree_unflatten(tree, leaves)
+            operands = ad.unproject_accums(specs, known)
+            ad.backward_pass3(jaxpr.jaxpr, False, jaxpr.consts, operands, cotangents)
+            pulled = [x.freeze() if isinstance(x, ad.ValAccum) else None for x in operands]
+            leaves, layout[0] = tree_flatten(pulled)
+            return list(leaves)
+
+        layout: list[Any] = [None]
+        function = pe.lu.wrap_init(run, debug_info=jaxpr.jaxpr.debug_info.with_unknown_names())
+        traced, _, consts = pe.trace_to_jaxpr_dynamic(function, types)
+        return _core.ClosedJaxpr(traced, consts), layout[0]
+
+    def transpose(cotangents: Any, *operands: Any, call_jaxpr: Any, **params: Any) -> None:
+        known, specs = ad.project_accums(operands)
+        leaves, tree = tree_flatten((known, cotangents))
+        jaxpr, layout = transposed(call_jaxpr, tree, tuple(map(_core.typeof, leaves)), specs)
+        pulled = tree_unflatten(layout, primitive.bind(*leaves, call_jaxpr=jaxpr, **params))
+        for operand, cotangent in zip(operands, pulled):
+            if isinstance(operand, ad.ValAccum):
+                operand.accum(cotangent)
+
+    def batch(axis: Any, operands: Any, dims: Any, *, call_jaxpr: Any, **params: Any) -> Any:
+        jaxpr, result_dims = _batching.batch_jaxpr2(call_jaxpr, axis, tuple(dims))
+        return primitive.bind(*operands, call_jaxpr=jaxpr, **params), list(result_dims)
+
+    def discharge(types: Any, _: Any, *operands: Any, call_jaxpr: Any, **params: Any) -> Any:
+        jaxpr, count = _discharge.discharge_state(call_jaxpr), len(call_jaxpr.out_avals)
+        values = primitive.bind(*operands, call_jaxpr=jaxpr, **params)
+        written = iter(values[count:])
+        is_ref = [isinstance(aval, _discharge.AbstractRef) for aval in types]
+        return [next(written) if flag else None for flag in is_ref], values[:count]
+
+    def to_lojax(*operands: Any, call_jaxpr: Any, **params: Any) -> list[Any]:
+        parts = [part for a, x in zip(call_jaxpr.in_avals, operands) for part in a.lower_val(x)]
+        values = iter(primitive.bind(*parts, call_jaxpr=pe.lower_jaxpr2(call_jaxpr), **params))
+        return [
+            aval.raise_val(*itertools.islice(values, len(aval.lo_ty())))
+            for aval in call_jaxpr.out_avals
+        ]
+
+    primitive.multiple_results = True
+    primitive.to_lojax = to_lojax
+    primitive.def_effectful_abstract_eval(
+        lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, _core.positional_effects(call_jaxpr))
+    )
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_linearizations[primitive] = linearize
+    ad.fancy_transposes[primitive] = transpose
+    _batching.fancy_primitive_batchers[primitive] = batch
+    _discharge.register_discharge_rule(primitive)(discharge)
+    pe.custom_partial_eval_rules[primitive] = partial_eval
+    for rules in (pe.partial_eval_jaxpr_custom_rules, pe.dce_rules):
+        rules[primitive] = rules[_core.closed_call_p]

@@ -18,7 +18,8 @@ from jdispatch.errors import ArgumentError, KernelNotFoundError
 from jdispatch.primitive import avals
 from jdispatch.primitive.autodiff.linear_map import linear_map_p
 from jdispatch.primitive.call import CALL, Call, OperatorPrimitive
-from jdispatch.primitive.expansion import Target, expand
+from jdispatch.primitive.expansion import expand
+from jdispatch.primitive.target import Target
 from jdispatch.registry import contexts
 from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.registry.selection import Choice

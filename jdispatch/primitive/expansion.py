@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,13 +10,14 @@ from jax.core import ShapedArray
 
 from jdispatch.base import compat
 from jdispatch.errors import RegistrationError
-from jdispatch.primitive import avals
+from jdispatch.primitive import avals, carrier
 from jdispatch.primitive.abstract import check_same, infer
 from jdispatch.primitive.batching import apply_vmap_rule
 from jdispatch.primitive.call import Call
 from jdispatch.primitive.custom_call import custom_call_p
 from jdispatch.primitive.ordering import with_ordered_callbacks
 from jdispatch.primitive.sharding import partition
+from jdispatch.primitive.target import Target
 from jdispatch.primitive.tracing import (
     CALLBACKS,
     FOREIGN_CALLS,
@@ -29,23 +30,11 @@ from jdispatch.primitive.tracing import (
     uses,
 )
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
-from jdispatch.registry.kernel import Kernel
-from jdispatch.registry.selection import Choice, choose
+from jdispatch.registry.kernel import CATCH_ALL, Kernel
+from jdispatch.registry.selection import choose
 from jdispatch.registry.table import Rule
 from jdispatch.registry.traits import SideEffect
 from jdispatch.schema import message
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What a program is lowered for."""
-
-    platform: str
-    export: bool = False
-    auto_partitioned: bool = False
-    """Whether XLA will spread the program over several devices."""
-    observe: Callable[[Call, KernelCall, Choice], None] | None = None
-    """Told of each choice. It may stop the expansion by raising."""
 
 
 def kernel_call(call: Call, operands: tuple[ShapedArray, ...], platform: str) -> KernelCall:
@@ -83,19 +72,39 @@ def expand(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
         on_shard = functools.partial(_on_shard, call, target)
         results = partition.over_explicit_axes(on_shard, inferred.batch, operands, inferred.avals)
     else:
-        kernel = _chosen(call, target, types)
-        results = None
-        if target.auto_partitioned and inferred.batch and _needs_splitting(kernel):
-            on_shard = functools.partial(_on_shard, call, target)
-            results = partition.over_auto_axes(
-                kernel, on_shard, inferred.batch, operands, inferred.avals
-            )
-        results = results or kernel(*operands)
+        results = _unmapped(call, target, *operands)
     return [avals.conform(result, aval) for result, aval in zip(results, inferred.avals)]
 
 
+def _unmapped(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
+    types = tuple(map(jax.typeof, operands))
+    inferred = infer(call, types)
+    name, kernel = _chosen(call, target, types)
+    is_catch_all = name == CATCH_ALL and call.entry.read().reference is not None
+    mark = carrier.Mark.of(call) if is_catch_all and target.platform == "cpu" else None
+
+    def rewritten(target: Target) -> Traced:
+        if mark is None or target.mapped:
+            return kernel
+        with carrier.inside(mark.operator):
+            return Traced(carrier.rewriting.at_lowering(kernel.jaxpr, mark, target), kernel.results)
+
+    if target.auto_partitioned and inferred.batch:
+        whole = rewritten(dataclasses.replace(target, auto_partitioned=False))
+        if _needs_splitting(whole):
+            on_shard = functools.partial(_on_shard, call, target)
+            return partition.over_auto_axes(
+                whole, on_shard, inferred.batch, operands, inferred.avals
+            )
+    if mark and target.mapped:
+        return carrier.bind(kernel.jaxpr, mark, *operands)
+    return rewritten(target)(*operands)
+
+
 def _on_shard(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
-    return expand(call, dataclasses.replace(target, auto_partitioned=False), *operands)
+    # XLA calls this while it compiles, when the operator's lowering has ended.
+    with carrier.inside(call.entry.name):
+        return expand(call, dataclasses.replace(target, auto_partitioned=False), *operands)
 
 
 def _needs_splitting(kernel: Traced) -> bool:
@@ -112,7 +121,7 @@ def _mapped(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
     table = call.entry.read()
     if not inner.maps and Rule.VMAP in table.rules:
         return apply_vmap_rule(inner, outer, *operands)[0]
-    element = functools.partial(expand, inner, target)
+    element = functools.partial(expand, inner, dataclasses.replace(target, mapped=True))
     if not table.trait(SideEffect):
         vectorized = outer.vmap(element, outer.axes)
         try:
@@ -128,8 +137,8 @@ def _mapped(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
     return jax.lax.map(step, [x if mapped else None for x, mapped in zip(operands, outer.mapped)])
 
 
-def _chosen(call: Call, target: Target, types: tuple[ShapedArray, ...]) -> Traced:
-    """Chooses the kernel, traces it and checks it against the abstract evaluation."""
+def _chosen(call: Call, target: Target, types: tuple[ShapedArray, ...]) -> tuple[str, Traced]:
+    """The chosen kernel's name, and its trace, checked against the abstract evaluation."""
     table, inferred = call.entry.read(), infer(call, types)
     described = kernel_call(call, types, target.platform)
 
@@ -149,12 +158,14 @@ def _chosen(call: Call, target: Target, types: tuple[ShapedArray, ...]) -> Trace
         emit = functools.partial(
             kernel.fn.emit, dataclasses.replace(described, kernel_name=kernel.name)
         )
-        return Traced(trace(call, source, lambda *xs: emit(xs), *types), inferred.results)
+        return kernel.name, Traced(
+            trace(call, source, lambda *xs: emit(xs), *types), inferred.results
+        )
     traced = trace_kernel(call, kernel, types)
     found = traced.results, traced.jaxpr.out_avals
     check_same(call, source, found, (inferred.results, inferred.avals))
     if described.ordered:
-        return Traced(with_ordered_callbacks(traced.jaxpr), traced.results)
+        return kernel.name, Traced(with_ordered_callbacks(traced.jaxpr), traced.results)
     if undeclared := compat.observable(traced.jaxpr.effects) - inferred.effects:
         names = ", ".join(sorted(type(effect).__name__ for effect in undeclared))
         text = (
@@ -162,4 +173,4 @@ def _chosen(call: Call, target: Target, types: tuple[ShapedArray, ...]) -> Trace
             "them; declare the trait `jd.traits.SideEffect`"
         )
         raise RegistrationError(message(table.schema, text))
-    return traced
+    return kernel.name, traced

@@ -7,13 +7,14 @@ import jax
 from jax.interpreters import ad, batching, mlir
 
 from jdispatch.base import compat
-from jdispatch.primitive import avals
+from jdispatch.primitive import avals, carrier
 from jdispatch.primitive.abstract import infer
 from jdispatch.primitive.autodiff import derivatives
 from jdispatch.primitive.batching import batch
 from jdispatch.primitive.call import CALL, Call, OperatorPrimitive
-from jdispatch.primitive.expansion import Target, expand
+from jdispatch.primitive.expansion import expand
 from jdispatch.primitive.ordering import in_order
+from jdispatch.primitive.target import Target
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.traits import SideEffect
 
@@ -44,19 +45,13 @@ def _abstract_eval(*operands: Any, **params: Any) -> tuple[list[Any], frozenset[
 
 def _lower(platform: str | None, ctx: Any, /, *operands: Any, **params: Any) -> Any:
     call: Call = params[CALL]
-    module = ctx.module_context
-    export = module.lowering_parameters.for_export
-    target = Target(
-        platform or (ctx.platforms or module.platforms)[0],
-        export,
-        auto_partitioned=not export and compat.spans_devices(module.axis_context),
-    )
+    target = Target.of(ctx, platform)
     # Varying axes are settled by now, and kernels are written without them in mind.
     ctx.avals_in = [avals.varying_over(aval) for aval in ctx.avals_in]
     # The scope names the operator in profiles.
     scoped = jax.named_scope(call.entry.name)(lambda *arrays: expand(call, target, *arrays))
     rule = mlir.lower_fun(scoped)
-    with call.settings.reopened(), compat.check_vma(False):
+    with call.settings.reopened(), compat.check_vma(False), carrier.inside(call.entry.name):
         if call.entry.read().trait(SideEffect):
             return in_order(rule, ctx, *operands)
         return rule(ctx, *operands)

@@ -12,7 +12,7 @@ from jax.interpreters import partial_eval as pe
 
 from jdispatch.base import compat
 from jdispatch.errors import DerivativeError
-from jdispatch.primitive import avals
+from jdispatch.primitive import avals, carrier
 from jdispatch.primitive.abstract import infer
 from jdispatch.primitive.autodiff.linear_map import (
     Direction,
@@ -121,7 +121,7 @@ def _catch_all(derivative: Derivative) -> Callable[..., list[Any]]:
 
 def _jvp_of_catch_all(derivative: Derivative, primals: list[Any], tangents: list[Any]) -> Any:
     call, table = derivative.call, derivative.table
-    run = _catch_all(derivative)
+    run = carrier.carried(_catch_all(derivative), carrier.Mark.of(call))
     run.__name__ = call.entry.name
     try:
         # As a function of its own, it is lowered once however many calls there are.
