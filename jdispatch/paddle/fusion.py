@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import jdispatch as jd
-from jdispatch.importing import ACTIVATIONS, Epilogue
+from jdispatch.importing.epilogue import ACTIVATIONS, Epilogue
 from jdispatch.legacy import KernelSignature, OpDescription
 from jdispatch.paddle.operators import mapping
 

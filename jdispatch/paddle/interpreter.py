@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 import jdispatch as jd
 from jdispatch.errors import ShapeError
-from jdispatch.importing import blaming
+from jdispatch.importing import blaming, in_64_bits, is_double, is_wide
 from jdispatch.legacy import KernelSignature, OpDescription
 from jdispatch.paddle.fusion import Convolution
 from jdispatch.paddle.operators import mapping
@@ -47,14 +48,26 @@ def _blaming(op: OpDescription) -> contextlib.AbstractContextManager[None]:
     return blaming(f"Paddle's {op.type}({inputs}) -> {outputs}")
 
 
+def _run(op: OpDescription, operands: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs `op` in the saved dtypes, whatever JAX's flag says. A sum of any integers is int64."""
+    dtypes = [x.dtype for x in operands.values()]
+    dtypes += [value for value in op.attributes.values() if isinstance(value, np.dtype)]
+    if not any(is_wide(dtype) or dtype.kind in "biu" for dtype in dtypes):
+        return mapping.run(op, operands)
+    has_doubles = op.type != "shape" and any(map(is_double, dtypes))
+    return in_64_bits(lambda: mapping.run(op, operands), has_doubles)
+
+
 def _run_now(op: OpDescription, operands: Mapping[str, Any]) -> dict[str, Any]:
     """Computes shape arithmetic, where JAX would only record it."""
-    for result in jax.eval_shape(lambda: mapping.run(op, operands)).values():
+    with jax.enable_x64(True):
+        results = jax.eval_shape(lambda: mapping.run(op, operands))
+    for result in results.values():
         if result.size > _MOST_SIZES:
             raise ShapeError(
                 f"shape arithmetic on {result.size} numbers; at most {_MOST_SIZES} fit"
             )
-    with jax.ensure_compile_time_eval():
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return mapping.run(op, operands)
 
 
@@ -80,7 +93,7 @@ class _Variables:
         if step.concrete:
             self._saved |= _run_now(op, self._saved_inputs(op))
         elif not (self._fuse(step, signature) or self._run_channels_last(op, signature)):
-            self._saved |= mapping.run(op, self._saved_inputs(op))
+            self._saved |= _run(op, self._saved_inputs(op))
 
     def _saved_inputs(self, op: OpDescription, but: Sequence[str] = ()) -> dict[str, jax.Array]:
         return {name: self.saved(name) for name in names(op.inputs) if name not in but}
@@ -140,7 +153,7 @@ class _Variables:
                 started = started.reading(source)
             self._last |= dict.fromkeys(_results(op, signature), started)
         else:
-            self._last |= mapping.run(turned, operands)
+            self._last |= _run(turned, operands)
         return True
 
 

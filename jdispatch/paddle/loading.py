@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jdispatch.errors import ArgumentError, UnsupportedError
-from jdispatch.importing import checked, narrowed
+from jdispatch.importing import TensorType, as_result, checked, narrowed
 from jdispatch.paddle.interpreter import interpret
 from jdispatch.paddle.parameters import read_parameters
 from jdispatch.paddle.planning import plan
@@ -20,7 +20,7 @@ _SUFFIXES = (".pdmodel", ".json", ".pdiparams")
 def load(prefix: str | os.PathLike[str]) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
     """Reads `prefix.pdmodel` and `prefix.pdiparams`, and returns `(apply, params)`.
 
-    `apply(params, *inputs)` is a pure, jitted function that returns the model's output, or a tuple
+    `apply(params, *inputs)` is a pure function that returns the model's output, or a tuple
     if it has several. `params` holds the weights under Paddle's names, as they were saved.
     `prefix` may also be either file, or a folder with one model in it.
     """
@@ -31,9 +31,16 @@ def load(prefix: str | os.PathLike[str]) -> tuple[Callable[..., Any], dict[str, 
     program = read_program(model)
     steps, fixed = plan(program)
     arrays = read_parameters(pathlib.Path(f"{stem}.pdiparams"), program.parameters)
-    arrays = {name: narrowed(name, array) for name, array in arrays.items()}
     constants = {name: arrays.pop(name) for name in fixed}
     declared = {name: program.parameters[name] for name in arrays}
+
+    @jax.jit
+    def run(given: Mapping[str, Any]) -> Any:
+        values = {name: checked(name, given[name], type) for name, type in types.items()}
+        outputs = interpret(steps, {**constants, **values}, program.outputs)
+        return as_result(outputs[0]) if len(outputs) == 1 else tuple(map(as_result, outputs))
+
+    types = {**declared, **program.inputs}
 
     def apply(params: Mapping[str, Any], *inputs: Any) -> Any:
         if not isinstance(params, Mapping) or len(inputs) != len(program.inputs):
@@ -41,12 +48,13 @@ def load(prefix: str | os.PathLike[str]) -> tuple[Callable[..., Any], dict[str, 
             raise ArgumentError(f"the model is called as apply(params{listed})")
         if odd := params.keys() ^ declared.keys():
             raise ArgumentError(f"`params` is not this model's: they differ in `{min(odd)}`")
-        values = {n: checked(n, params[n], type) for n, type in declared.items()}
-        values |= {n: checked(n, x, type) for (n, type), x in zip(program.inputs.items(), inputs)}
-        outputs = interpret(steps, {**constants, **values}, program.outputs)
-        return outputs[0] if len(outputs) == 1 else outputs
+        return run(_narrowed({**params, **dict(zip(program.inputs, inputs))}, types))
 
-    return jax.jit(apply), jax.device_put(arrays)
+    return apply, jax.device_put(_narrowed(arrays, types))
+
+
+def _narrowed(values: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[str, Any]:
+    return {name: narrowed(name, value, types[name].dtype) for name, value in values.items()}
 
 
 def _stem(path: pathlib.Path) -> str:

@@ -11,7 +11,9 @@ import torch
 from jax.core import max_dim, min_dim
 
 from jdispatch.errors import ShapeError
-from jdispatch.torch.graph import Graph
+from jdispatch.foreign.torch.internals import SIZE_FUNCTIONS
+from jdispatch.torch.graph import Check, Graph
+from jdispatch.torch.markers import REGRADED, regraded
 
 _aten, _higher_order = torch.ops.aten, torch.ops.higher_order
 
@@ -27,6 +29,14 @@ def _extreme(of_numbers: Callable[..., Any], of_symbols: Callable[..., Any]) -> 
 def _assert(holds: Any, text: str) -> None:
     if not holds:
         raise ShapeError(text)
+
+
+def _assert_value(holds: Any, text: str = "an assertion on a tensor's value failed") -> Check:
+    return Check(holds.astype(bool), text)
+
+
+def _assert_solved(info: Any, name: str, *, is_matrix: bool) -> Check:
+    return Check(info == 0, f"{name}: the matrix is singular, or its factorization failed")
 
 
 def _cond(predicate: Any, if_true: Graph, if_false: Graph, operands: Sequence[Any]) -> Any:
@@ -58,11 +68,10 @@ _OPERATORS = (
     "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor not_ lshift "
     "rshift getitem"
 )
-_MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan log2"
 
 BUILTINS: dict[Any, Callable[..., Any]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _OPERATORS.split()},
-    **{getattr(torch, f"_sym_{name}"): getattr(math, name) for name in _MATH.split()},
+    **SIZE_FUNCTIONS,
     **{fn: fn for fn in (math.ceil, math.floor, math.trunc, math.pow, round)},
     torch.sym_float: float,
     torch.sym_int: int,
@@ -72,16 +81,19 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     torch.sym_min: _extreme(min, min_dim),
     torch.sym_ite: lambda condition, a, b: a if condition else b,
     _aten._assert_scalar.default: _assert,
+    _aten._assert_async.default: _assert_value,
+    _aten._assert_async.msg: _assert_value,
+    _aten._linalg_check_errors.default: _assert_solved,
+    _aten._print.default: lambda text: jax.debug.print("{}", text, ordered=True),
+    REGRADED: regraded,
     _higher_order.cond: _cond,
     _higher_order.while_loop: _while_loop,
     _higher_order.scan: _scan,
     _higher_order.map_impl: lambda body, xs, others: _scan(body, (), xs, others),
 }
 
-# Hints for compilers, and checks of tensors' values, on which a compiled program can't raise.
+# Hints for compilers.
 IGNORED = {
-    _aten._assert_async.default,
-    _aten._assert_async.msg,
     _aten._assert_tensor_metadata.default,
     _aten.sym_constrain_range.default,
     _aten.sym_constrain_range_for_size.default,

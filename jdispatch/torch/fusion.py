@@ -16,7 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 
 import jdispatch as jd
 from jdispatch.api.operators import entry_of
-from jdispatch.importing import ACTIVATIONS, IDENTITY, Activation, Epilogue
+from jdispatch.importing.epilogue import ACTIVATIONS, IDENTITY, Activation, Epilogue
 from jdispatch.primitive.autodiff.linear_map import jvp_where_perturbed
 from jdispatch.primitive.avals import is_sharded
 from jdispatch.primitive.tracing import equations

@@ -1,17 +1,33 @@
 """A program as plain data, and its evaluation."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 
-from jdispatch.importing import blaming
+import jdispatch as jd
+from jdispatch.importing import blaming, in_64_bits, is_double, is_wide
 
 
 @dataclasses.dataclass(frozen=True)
 class Variable:
     name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """The value of an assertion's step. The graph's results wait for it."""
+
+    holds: jax.Array
+    message: str
+
+    def passed(self, value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return value
+        check = functools.partial(jd.ops.prim.checked, value, self.holds, self.message)
+        return in_64_bits(check, is_double(value.dtype)) if is_wide(value.dtype) else check()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +66,18 @@ class Graph:
         # Outside `jit`, each array is freed after the last step that reads it.
         last = {v: step for step in self.steps for v in step.operands}
         kept = set(variables(self.outputs))
+        checks = []
         for step in self.steps:
             values[step.result] = step.run(values)
+            if isinstance(values[step.result], Check):
+                checks.append(values[step.result])
             for variable in set(step.operands) - kept:
                 if last[variable] is step:
                     del values[variable]
-        return fill(self.outputs, values)
+        results = fill(self.outputs, values)
+        for check in checks:
+            results = jax.tree.map(check.passed, results)
+        return results
 
 
 def variables(tree: Any) -> Iterator[Variable]:

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from torch.export import _unlift
-from torch.utils import _pytree
 
 from jdispatch.errors import ArgumentError, ShapeError
+from jdispatch.foreign.torch.internals import pytree, size_guards
 from jdispatch.importing import TensorType, checked, narrowed
 from jdispatch.schema import describe
 from jdispatch.torch import trees
@@ -33,10 +32,10 @@ class _Input:
         if self.type is None:
             return self._static(value)
         if isinstance(value, torch.Tensor):
-            return to_array(self.path, value)
+            value = to_array(self.path, value)
         if not isinstance(value, _ARRAYS):
             raise ArgumentError(f"`{self.path}` must be {self.type}, but is {describe(value)}")
-        return narrowed(self.path, value) if isinstance(value, np.ndarray) else value
+        return narrowed(self.path, value, self.type.dtype)
 
     def _static(self, value: Any) -> Any:
         if isinstance(value, jax.core.Tracer):
@@ -80,10 +79,10 @@ class Inputs:
 
         examples = original.example_inputs or spec.unflatten(range(len(nodes)))
         named = dict(zip(names, [*examples[0], *(examples[1][name] for name in kwargs)]))
-        found = _pytree.tree_leaves_with_path(named)
+        found = pytree.tree_leaves_with_path(named)
         paths = [path for path, _ in found]
         self._inputs = [
-            _declared(f"{path[0].key}{_pytree.keystr(path[1:])}", node.meta["val"])
+            _declared(f"{path[0].key}{pytree.keystr(path[1:])}", node.meta["val"])
             for path, node in zip(paths, nodes, strict=True)
         ]
         self.paths = {node.name: input.path for node, input in zip(nodes, self._inputs)}
@@ -95,13 +94,7 @@ class Inputs:
             if self._inputs[i].type and found[i][1] is found[j][1]
             if bool(nodes[i].users) != bool(nodes[j].users)
         ]
-
-        assumed = dict.fromkeys([*original._guards_code, *program._guards_code])
-        code = [guard for guard in assumed if ".stride()" not in guard and "_offset()" not in guard]
-        code = _unlift._force_ep_signature_match(code, paths)
-        code = _unlift._force_gm_signature_match(code, self._signature)
-        code += _unlift._get_input_guards_for_graph(nodes, program.range_constraints, paths)
-        self._guards = _unlift._convert_guards_code_to_fn(code, paths).forward
+        self._guards = size_guards(program, original, nodes, paths, self._signature)
 
     def _signature_of(self, positional: int) -> inspect.Signature:
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
@@ -131,7 +124,7 @@ class Inputs:
             if _differ(tensors[i], tensors[j]):
                 raise ArgumentError(
                     f"`{self._inputs[i].path}` and `{self._inputs[j].path}` differ, but the export "
-                    "got one tensor for both and reads just one. Export with a `.clone()`"
+                    "got one tensor for both and reads just one. Convert with `from_module`"
                 )
         return tensors, tuple(statics)
 

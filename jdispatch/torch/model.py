@@ -1,32 +1,37 @@
 """From an exported program to a function and its parameters."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import torch
 
 from jdispatch.errors import ArgumentError, UnsupportedError
-from jdispatch.torch import trees
+from jdispatch.importing import as_result
+from jdispatch.torch import exporting, trees
 from jdispatch.torch.decomposition import decompose
+from jdispatch.torch.gradients import with_explicit_gradients
 from jdispatch.torch.inputs import Inputs
+from jdispatch.torch.markers import Functions
 from jdispatch.torch.reading import Reader
 from jdispatch.torch.state import State
 
 
 class Model:
-    """The `apply` that `from_exported` returns."""
+    """The `apply` that `from_module` and `from_exported` return."""
 
     trainable: frozenset[str]
     """The names in `params` that PyTorch would train: no buffers, and nothing frozen."""
 
-    def __init__(self, program: Any, original: Any, state: State) -> None:
-        reader = Reader()
-        self._graph = reader.read(program.graph_module)
+    def __init__(self, program: Any, original: Any, state: State, functions: Functions) -> None:
+        reader = Reader(functions)
+        self._graph = reader.read(program)
         self._state, self._inputs = state, Inputs(program, original)
         self._out_spec = original.call_spec.out_spec
-        self._roles = [(s.kind.name, s.target) for s in program.graph_signature.output_specs]
+        specs = program.graph_signature.output_specs
+        self._roles = [(spec.kind.name, spec.target) for spec in specs if spec.kind.name != "TOKEN"]
         self._run = jax.jit(self._flat, static_argnums=2) if reader.is_jittable else self._flat
         self.trainable = state.trainable
         self.__name__ = "apply"
@@ -50,7 +55,13 @@ class Model:
 
     def _flat(self, arrays: Mapping[str, Any], tensors: Sequence[Any], statics: Any) -> list[Any]:
         results = self._graph(*self._state.check(arrays), *self._inputs.check(tensors, statics))
-        return [_Static(x) if isinstance(x, int | float | str) else x for x in results]
+        return jax.tree.map(
+            lambda x: _Static(x) if isinstance(x, int | float | str) else _leaving(x), results
+        )
+
+
+def _leaving(value: Any) -> Any:
+    return value if jax.export.is_symbolic_dim(value) else as_result(value)
 
 
 @jax.tree_util.register_static
@@ -61,20 +72,47 @@ class _Static:
     value: Any
 
 
-def from_exported(program: torch.export.ExportedProgram) -> tuple[Model, dict[str, jax.Array]]:
-    """Converts what `torch.export.export` returns, and gives `(apply, params)`.
+def from_module(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> tuple[Model, dict[str, jax.Array]]:
+    """Exports `model` for the example arguments, converts it, and gives `(apply, params)`.
 
-    `apply(params, *args, **kwargs)` is a pure function that takes the arguments of the export and
-    returns the module's output. If the module writes to its buffers, it returns `(output, updates)`
-    and the next call takes `params | updates`. If it writes to its inputs, a third result has their
-    new values. `params` holds the weights and buffers under their names in the `state_dict`.
+    `apply(params, *args, **kwargs)` is a pure function that returns the module's output. If the
+    module writes to its buffers, it returns `(output, updates)` and the next call takes
+    `params | updates`. If it writes to its inputs, a third result has their new values. `params`
+    holds the weights and buffers under their names in the `state_dict`.
+
+    Args:
+        dynamic_shapes: The sizes that may change between calls, as in `torch.export.export`.
     """
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentError(f"`model` must be a `torch.nn.Module`, not {type(model)}")
+    if not isinstance(args, tuple | list):
+        raise ArgumentError(f"`args` must be a tuple such as `(x,)`, not {type(args)}")
+    program, calls = exporting.export(model, args, kwargs or {}, dynamic_shapes)
+    backwards = [exporting.Backward(call, _as_function) for call in calls]
+    return _convert(with_explicit_gradients(program, True), program, Functions(backwards))
+
+
+def from_exported(program: torch.export.ExportedProgram) -> tuple[Model, dict[str, jax.Array]]:
+    """As `from_module`, for a program that `torch.export.export` has made already."""
     if not isinstance(program, torch.export.ExportedProgram):
         raise ArgumentError(
             f"expected what `torch.export.export(module, args)` returns, not {type(program)}"
         )
     if any("GRADIENT" in spec.kind.name for spec in program.graph_signature.output_specs):
         raise UnsupportedError("the program includes its backward pass; export the forward one")
+    return _convert(with_explicit_gradients(program, False), program, Functions())
+
+
+def _convert(program: Any, original: Any, functions: Functions) -> tuple[Model, dict[str, Any]]:
     functional = decompose(program)
     state = State(functional)
-    return Model(functional, program, state), state.params(functional)
+    return Model(functional, original, state, functions), state.params(functional)
+
+
+def _as_function(program: Any) -> Callable[..., Any]:
+    return functools.partial(*_convert(program, program, Functions()))

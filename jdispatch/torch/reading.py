@@ -5,24 +5,32 @@ import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import jdispatch as jd
 from jdispatch.errors import UnsupportedError
+from jdispatch.foreign.torch.internals import schema_of
+from jdispatch.importing import in_64_bits
+from jdispatch.torch import nodes
 from jdispatch.torch.builtins import BUILTINS, IGNORED
 from jdispatch.torch.chains import fuse
-from jdispatch.torch.decomposition import counterparts, name_of
+from jdispatch.torch.decomposition import counterparts
 from jdispatch.torch.graph import Graph, Step, Variable
+from jdispatch.torch.markers import FUNCTION, Functions
 from jdispatch.torch.mutation import call_functionally, is_plain_view
-from jdispatch.torch.values import to_attribute
+from jdispatch.torch.nodes import name_of
+from jdispatch.torch.values import to_attribute, to_dtype
 
 _aten = torch.ops.aten
 _FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
 _READ_STRIDES = _aten.as_strided.default, _aten.sym_stride.int, _aten.sym_storage_offset.default
+_DOUBLES = torch.float64, torch.complex128
+_WIDE = *_DOUBLES, torch.int64, torch.uint64
 # A schema gives their defaults as the numbers of an enumeration.
 _ENUMERATIONS = "ScalarType", "Layout", "MemoryFormat"
 
@@ -31,22 +39,25 @@ _ENUMERATIONS = "ScalarType", "Layout", "MemoryFormat"
 class Reader:
     """Reads a graph and those inside it, and notes what can't run."""
 
+    functions: Functions
     is_jittable: bool = True
     """Whether `jit` can be put around the graph without the caller's help."""
     _found: dict[Any, Any] = dataclasses.field(default_factory=dict)
     _refusals: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
-    def read(self, module: Any) -> Graph:
-        graph = self._graph(module)
+    def read(self, program: Any) -> Graph:
+        graph = self._graph(program.graph_module)
         lines = [f"  {why} ({count}x)" for why, count in sorted(self._refusals.items())]
         if lines:
             lines.insert(0, "the program has calls that can't be converted:")
         if missing := [overload for overload, ours in self._found.items() if ours is None]:
             lines.append("the program calls operators that jdispatch lacks. Define them:")
-            lines += (_stub(overload._schema) for overload in missing)
+            lines += (_stub(schema_of(overload)) for overload in missing)
         if lines:
             raise UnsupportedError("\n".join(lines))
-        return graph
+        # Tokens only keep calls with effects in order, as the steps are anyway.
+        tokens = sum(spec.kind.name == "TOKEN" for spec in program.graph_signature.input_specs)
+        return Graph(graph.inputs[tokens:], graph.steps, graph.outputs[tokens:])
 
     def _graph(self, module: Any) -> Graph:
         def convert(tree: Any) -> Any:
@@ -57,13 +68,15 @@ class Reader:
             if not isinstance(tree, torch.fx.Node):
                 return to_attribute(tree)
             if tree.op == "get_attr":
-                return self._graph(operator.attrgetter(tree.target)(module))
+                return self._graph(nodes.attribute_of(tree))
             return Variable(tree.name)
 
+        _drop_tokens(module.graph)
         steps = []
         for node in module.graph.nodes:
             if node.op == "call_function" and node.target not in IGNORED:
                 kind, fn, args, kwargs = self._call(node)
+                fn = _in_recorded_widths(node, fn)
                 paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
                 arguments = tuple(convert(args)), convert(kwargs)
                 steps.append(Step(Variable(node.name), kind, fn, *arguments, "".join(paths[-1:])))
@@ -72,15 +85,17 @@ class Reader:
 
     def _call(self, node: Any) -> tuple[str, Any, Sequence[Any], Mapping[str, Any]]:
         target = node.target
+        if target is FUNCTION:
+            return "autograd function", self.functions, node.args, {}
         if target is _FUNCTIONALIZED:
             overload = node.args[0]
             if not all(map(is_plain_view, node.kwargs)):
                 self._refusals[f"{name_of(overload)} writes to a strided view of a tensor"] += 1
-            arguments = [(a.name, a.kwarg_only, a.is_write) for a in overload._schema.arguments]
-            results = len(overload._schema.returns)
+            arguments = [(a.name, a.kwarg_only, a.is_write) for a in schema_of(overload).arguments]
+            results = len(schema_of(overload).returns)
             fn = functools.partial(call_functionally, self._operator(overload), arguments, results)
             return name_of(overload), fn, (), {**_defaults(overload), **node.kwargs}
-        if target in BUILTINS or not isinstance(target, torch._ops.OpOverload):
+        if target in BUILTINS or schema_of(target) is None:
             name = getattr(target, "__name__", str(target))
             if target not in BUILTINS:
                 self._refusals[f"`{name}` has no counterpart"] += 1
@@ -89,12 +104,14 @@ class Reader:
         if target in _READ_STRIDES and not _is_row_major(node.args[0].meta["val"]):
             why = "reads the strides of a view, which arrays lack; use `.clone().contiguous()`"
             self._refusals[f"{name_of(target)} {why}"] += 1
-        schema = target._schema
+        schema = schema_of(target)
         given = {**_defaults(target), **dict(zip((a.name for a in schema.arguments), node.args))}
         given |= node.kwargs
+        if nodes.uses_default_dtype(node) and any(a.name == "dtype" for a in schema.arguments):
+            given["dtype"] = node.meta["val"].dtype
         if node.meta.get("unbacked_bindings") and target.namespace == "aten":
             self.is_jittable = False
-        if torch.Tag.nondeterministic_seeded in target.tags and given.get("dropout_p") != 0:
+        if _draws(node):
             self.is_jittable = False
         args = []
         for argument in schema.arguments:
@@ -107,6 +124,59 @@ class Reader:
         if overload not in self._found:
             self._found[overload] = counterparts([overload]).get(overload)
         return self._found[overload]
+
+
+def _drop_tokens(graph: Any) -> None:
+    """Turns each call that takes and returns a token into a plain one."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, target, *args = node.args
+        is_single = len(schema_of(target).returns) == 1
+        node.target, node.args = target, tuple(args)
+        node.meta["val"] = node.meta["val"][1] if is_single else node.meta["val"][1:]
+        for pick in list(node.users):
+            if pick.args[1] and not is_single:
+                pick.args = node, pick.args[1] - 1
+            else:
+                pick.replace_all_uses_with(node if pick.args[1] else token)
+                graph.erase_node(pick)
+
+
+def _in_recorded_widths(node: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, made to compute in the dtypes that the export recorded, whatever JAX's flag says."""
+    if node.target is operator.getitem:
+        return fn
+    bodies = (nodes.attribute_of(each) for each in node.all_input_nodes if each.op == "get_attr")
+    inner = [each for body in bodies for each in nodes.all_nodes(body)]
+    dtypes = {tensor.dtype for tensor in nodes.tensors_of(node, *node.all_input_nodes, *inner)}
+    if nodes.uses_default_dtype(node) and node.meta["val"].dtype.to_real() != torch.float32:
+        fn = functools.partial(_promoted, fn, to_dtype(node.meta["val"].dtype))
+    if dtypes.isdisjoint(_WIDE):
+        return fn
+    # Draws and sizes that depend on values need the caller's own trace.
+    is_traceable = not (_draws(node) or node.meta.get("unbacked_bindings") or _has_mask(node))
+    gives_floats = any(map(nodes.is_inexact, nodes.tensors_of(node)))
+    has_doubles = is_traceable and gives_floats and not dtypes.isdisjoint(_DOUBLES)
+    return lambda *args, **kwargs: in_64_bits(lambda: fn(*args, **kwargs), has_doubles)
+
+
+def _promoted(fn: Callable[..., Any], dtype: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `fn` on floats of the export's default dtype, where it would choose float32."""
+    return fn(*(x.astype(dtype) if isinstance(x, jax.Array) else x for x in args), **kwargs)
+
+
+def _draws(node: Any) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return (
+        is_seeded and {**_defaults(node.target), **nodes.arguments_of(node)}.get("dropout_p") != 0
+    )
+
+
+def _has_mask(node: Any) -> bool:
+    """Whether it writes several values through a mask, which must then be known."""
+    if node.target is not _aten.index_put.default:
+        return False
+    masks = (x for x in nodes.tensors_of(*filter(None, node.args[1])) if x.dtype == torch.bool)
+    return any(True for _ in masks) and node.args[2].meta["val"].ndim > 0
 
 
 def _stub(schema: Any) -> str:
@@ -126,7 +196,7 @@ def _defaults(overload: Any) -> dict[str, Any]:
     """PyTorch's defaults, which a jdispatch operator of the same name need not share."""
     return {
         argument.name: argument.default_value
-        for argument in overload._schema.arguments
+        for argument in schema_of(overload).arguments
         if argument.has_default_value()
         if not any(name in str(argument.real_type) for name in _ENUMERATIONS)
     }

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from jdispatch.errors import UnsupportedError
-from jdispatch.importing import TensorType, narrowed
+from jdispatch.foreign.torch.internals import FakeTensor
+from jdispatch.importing import TensorType
 
 
 def to_dtype(dtype: torch.dtype) -> np.dtype:
@@ -19,6 +20,11 @@ def to_dtype(dtype: torch.dtype) -> np.dtype:
 
 def to_array(name: str, tensor: torch.Tensor) -> np.ndarray:
     """A copy, which later changes to the PyTorch model don't reach."""
+    if isinstance(tensor, FakeTensor):
+        raise UnsupportedError(
+            f"the export could not follow how `{name}` is made, and kept no values of it. "
+            "If the model reads a tensor's `.data`, write `.detach()` instead"
+        )
     if tensor.is_meta or tensor.layout != torch.strided:
         kind = "on the meta device, so it has no values" if tensor.is_meta else tensor.layout
         raise UnsupportedError(f"`{name}` is {kind}; only dense tensors with values convert")
@@ -26,7 +32,7 @@ def to_array(name: str, tensor: torch.Tensor) -> np.ndarray:
     flat.view(tensor.shape).copy_(tensor.detach())
     # As bytes, because PyTorch hands NumPy no bfloat16 or float8.
     array = flat.view(torch.uint8).numpy().view(to_dtype(tensor.dtype))
-    return narrowed(name, array.reshape(tensor.shape))
+    return array.reshape(tensor.shape)
 
 
 def to_type(tensor: torch.Tensor) -> TensorType:

@@ -246,6 +246,21 @@ def test_a_size_larger_than_the_file_allocates_nothing(w, prefix):
             paddle.load(prefix)
 
 
+def test_64_bit_intermediates_do_not_wrap(w, prefix):
+    ids, x = w.feed(value=np.int64([50256, 2**30])), w.feed(value=np.float32([1, 2]))
+    small = w.op("cast", X=ids, out_dtype=np.dtype(np.int32))
+    total = w.op("reduce_sum", X=w.op("concat", X=[small] * 4), dim=[0])
+    cube = w.op("elementwise_mul", X=ids, Y=total)
+    double = w.op("scale", X=w.op("cast", X=x, out_dtype=np.dtype(np.float64)), bias=2.0**40)
+    w.fetch(w.op("elementwise_div", X=cube, Y=total), w.op("scale", X=double, bias=-(2.0**40)))
+    apply, params = paddle.load(w.save(prefix))
+    ids, x = w.inputs
+    assert [y.tolist() for y in apply(params, ids, x)] == [[50256, 2**30], [1, 2]]
+    assert jax.grad(lambda x: apply(params, ids, x)[1][1] ** 2)(x).tolist() == [0, 4]
+    with pytest.raises(UnsupportedError, match="beyond int32"):
+        apply(params, 2 * ids, x)
+
+
 def test_64_bit_parameters_are_narrowed_only_without_loss(w, prefix):
     w.fetch(w.parameter(value=np.int64([2**40])))
     with pytest.raises(UnsupportedError, match="jax_enable_x64"):
