@@ -200,7 +200,8 @@ def test_bfloat16():
     masters = jax.tree.map(lambda p: p.astype(np.float32), params)
     gradient = jax.grad(lambda p: apply(p, x).astype(np.float32).sum())(masters)["0.weight"]
     model(x).float().sum().backward()
-    assert_same(gradient, model[0].weight.grad.float(), 2e-2)
+    # Each element is a sum over the rows, of terms near 1.
+    assert_close(gradient, to_jax(model[0].weight.grad.float()), 2e-2, scale=1)
 
 
 def test_params_are_copies_and_integer_buffers_are_constants():
