@@ -1,4 +1,4 @@
-"""What the CPU kernels share: when a custom call pays, and how its work is split into tasks."""
+"""When a kernel is worth calling, and how its work is split into tasks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,6 @@ from jdispatch.foreign import numba_helper
 GRAIN = 1 << 16
 # Fixed, not the number of cores: sums over tasks then round alike on every machine.
 MAX_TASKS = 32
-# The size of the vectors of `_simd`, which a `when` can't import without Numba.
-VECTOR_BYTES = 64
 
 
 def at_least(elements: int) -> Callable[..., bool]:

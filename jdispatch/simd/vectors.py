@@ -1,397 +1,207 @@
-"""Explicit vectors for Numba kernels, which can't otherwise keep sums in vector registers.
+"""Vectors as Python sees them, and the ways to make and convert one.
 
-A vector is 64 bytes of one dtype; LLVM splits it where registers are narrower. Positions count
-elements from the start of a C-contiguous array of any rank, and nothing checks them. In
-arithmetic and comparisons, a scalar beside a vector is converted to its dtype and fills every lane.
-Importing this module imports Numba.
+A `like` argument names a dtype: it is an array, a vector, a number or a dtype. A `width` is a
+constant power of two. Without one, a vector `like` gives its own, and any other a vector of
+`VECTOR_BYTES`.
 """
 
+import importlib.util
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils, codegen
-from numba.core.typing import templates
-from numba.extending import intrinsic, lower_builtin, models, register_model
+import numpy as np
 
-from jdispatch.simd.tasks import VECTOR_BYTES
+from jdispatch.simd.intrinsics import intrinsic
 
+# The same on every processor, so that sums are added in the same order. LLVM splits a vector
+# where registers are narrower.
+VECTOR_BYTES = 64
 LANES = VECTOR_BYTES // 4
-"""How many float32 values a vector holds."""
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-HAS_AVX512 = "+avx512f" in _FEATURES.split(",")
-"""Whether there are 32 registers of a whole vector each, and masks that cost nothing."""
-_INT32 = ir.IntType(32)
+MOST_LANES = 1024
+# The kinds of dtype that each operator takes, by NumPy's letters.
+BINARY = {
+    **dict.fromkeys(["add", "sub", "mul", "floordiv", "mod"], "iuf"),
+    **dict.fromkeys(["truediv", "pow"], "f"),
+    **dict.fromkeys(["and", "or", "xor"], "biu"),
+    **dict.fromkeys(["lshift", "rshift"], "iu"),
+}
+COMPARISONS = {**dict.fromkeys(["lt", "le", "gt", "ge"], "iuf"), "eq": "biuf", "ne": "biuf"}
+UNARY = {"neg": "iuf", "pos": "iuf", "invert": "biu"}
 
 
-class Vector(types.Type):
-    """Numba's type for `count` lanes of `dtype`. Comparisons give lanes of `boolean`."""
+class Vector:
+    """Some lanes of one dtype, which never change. A mask is a vector of booleans."""
 
-    def __init__(self, dtype: Any, count: int | None = None) -> None:
-        self.dtype = dtype
-        self.count = count or VECTOR_BYTES * 8 // dtype.bitwidth
-        super().__init__(f"Vector({dtype}, {self.count})")
+    __array_ufunc__ = None  # NumPy's scalars then leave `scalar * vector` to the vector.
 
+    def __init__(self, values: Any) -> None:
+        self._values = np.array(values)
+        self.dtype = self._values.dtype
 
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        lane = manager.lookup(vector.dtype).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(lane, vector.count))
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self._values, dtype)
 
+    def __len__(self) -> int:
+        return len(self._values)
 
-def _call_llvm(builder: Any, name: str, vector: Any, result: Any, arguments: list[Any]) -> Any:
-    """Calls the LLVM intrinsic whose name is `name` with the vector type in place of `{}`."""
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    name = name.format(f"v{vector.count}{vector.element.intrinsic_name}")
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    def __getitem__(self, index: int) -> Any:
+        return self._values[operator.index(index)]
 
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a vector is neither true nor false: use `any_lane`, `all_lanes` or `where`"
+        )
 
-def emit_indices(values: Iterable[int]) -> Any:
-    """A constant vector of int32, as shuffles take."""
-    constants = [_INT32(value) for value in values]
-    return ir.VectorType(_INT32, len(constants))(constants)
+    def __repr__(self) -> str:
+        return f"Vector({self._values}, {self.dtype})"
 
 
-def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return _call_llvm(builder, "llvm.fmuladd.{}", a.type, a.type, [a, b, c])
+def complaint(name: str, kinds: str, dtype: np.dtype, scalars: list[np.dtype]) -> str | None:
+    """Why `name`, which takes these `kinds`, refuses vectors of `dtype` beside such scalars."""
+    if dtype.kind not in kinds:
+        return f"`{name}` does not take vectors of {dtype}; `simd.convert` changes a dtype"
+    allowed = {"b": "b", "f": "biuf"}.get(dtype.kind, "biu")
+    if unfit := [scalar for scalar in scalars if scalar.kind not in allowed]:
+        return f"`{name}` can't put a {unfit[0]} in a vector of {dtype}; convert one of them"
+    return None
 
 
-def _broadcast(builder: Any, value: Any, count: int) -> Any:
-    empty = ir.VectorType(value.type, count)(ir.Undefined)
-    first = builder.insert_element(empty, value, _INT32(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, count)(None))
+def alike(name: str, kinds: str, *operands: Any) -> list[np.ndarray]:
+    """The operands' lanes. A scalar beside a vector takes its dtype and fills every lane."""
+    vectors = [np.asarray(x) for x in operands if np.ndim(x)]
+    first = vectors[0] if vectors else np.zeros((), np.result_type(*operands))
+    if any((x.dtype, x.shape) != (first.dtype, first.shape) for x in vectors):
+        found = " and ".join(f"{x.size} lanes of {x.dtype}" for x in vectors)
+        raise TypeError(f"`{name}` takes vectors of one dtype and width, not {found}")
+    scalars = [np.asarray(x).dtype for x in operands if not np.ndim(x)]
+    if why := complaint(name, kinds, first.dtype, scalars):
+        raise TypeError(why)
+    return [np.broadcast_to(converted(x, first.dtype), first.shape) for x in operands]
 
 
-def _first_vector(*kinds: Any) -> Any:
-    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
+def lanewise(name: str, kinds: str, function: Callable[..., Any], *operands: Any) -> Any:
+    """As in compiled code, overflow and division by zero give no warning."""
+    with np.errstate(all="ignore"):
+        result = function(*alike(name, kinds, *operands))
+    return Vector(result) if np.ndim(result) else np.asarray(result)[()]
 
 
-def _as_vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    """The values, each scalar among them made like the first vector."""
-    like = _first_vector(*kinds)
-    return [
-        value
-        if isinstance(kind, Vector)
-        else _broadcast(builder, context.cast(builder, value, kind, like.dtype), like.count)
-        for kind, value in zip(kinds, values)
-    ]
+def _method(name: str, kinds: str, order: int = 1) -> Callable[..., Any]:
+    function = getattr(operator, f"__{name}__")
+    return lambda *operands: lanewise(name, kinds, function, *operands[::order])
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
-    """The address that the first two arguments, an array and a position, stand for."""
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.bitcast(builder.gep(data, [arguments[1]]), pointee.as_pointer())
+for _name, _kinds in (BINARY | COMPARISONS | UNARY).items():
+    setattr(Vector, f"__{_name}__", _method(_name, _kinds))
+for _name, _kinds in BINARY.items():
+    setattr(Vector, f"__r{_name}__", _method(_name, _kinds, -1))
+
+
+def converted(values: Any, dtype: np.dtype) -> np.ndarray:
+    values = np.asarray(values)
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+    if values.dtype.kind == "f" and dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        cases = [np.isnan(values), values <= float(least), values >= float(most + 1)]
+        return np.select(cases, np.array([0, least, most], dtype), result)
+    return result
+
+
+def width_complaint(width: int) -> str | None:
+    is_valid = 0 < width <= MOST_LANES and not width & (width - 1)
+    return None if is_valid else f"a width is a power of two up to {MOST_LANES}, not {width}"
+
+
+def width_of(like: Any, width: int | None = None) -> int:
+    if width is None:
+        return len(like) if isinstance(like, Vector) else VECTOR_BYTES // dtype_of(like).itemsize
+    if why := width_complaint(width):
+        raise TypeError(why)
+    return width
+
+
+def register_bytes() -> int:
+    """The size of the processor's vector registers: 16, 32 or 64. Call it outside the kernel."""
+    if importlib.util.find_spec("llvmlite") is None:
+        return 16
+    from jdispatch.foreign.llvm import cpu
+
+    return cpu.vector_bytes()
 
 
 @intrinsic
-def lanes(typing: Any, like: Any) -> Any:
-    """How many elements of an array's or a vector's dtype one vector holds."""
-    return types.intp(like), lambda context, *_: context.get_constant(
-        types.intp, Vector(like.dtype).count
-    )
+def dtype_of(like: Any) -> np.dtype:
+    """The dtype that `like` names."""
+    return np.dtype(like.dtype) if isinstance(like, Vector) else np.result_type(like)
 
 
 @intrinsic
-def splat(typing: Any, like: Any, value: Any) -> Any:
-    """`value` in every lane, converted to the dtype of the array or vector `like`."""
-    vector = Vector(like.dtype)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        lane = context.cast(builder, arguments[1], value, like.dtype)
-        return _broadcast(builder, lane, vector.count)
-
-    return vector(like, value), generate
+def integer_dtype(like: Any) -> np.dtype:
+    """The signed integer dtype of the same size."""
+    return np.dtype(f"i{dtype_of(like).itemsize}")
 
 
-@intrinsic
-def lane_numbers(typing: Any, like: Any) -> Any:
-    """0, 1, 2, ... in the dtype of `like`."""
-    vector = Vector(like.dtype)
-
-    def generate(context: Any, *_: Any) -> Any:
-        numbers = [context.get_constant(like.dtype, i) for i in range(vector.count)]
-        return context.get_value_type(vector)(numbers)
-
-    return vector(like), generate
-
-
-def _first_lanes(builder: Any, count: Any, width: int) -> Any:
-    for comparison, bound in (("<", count.type(0)), (">", count.type(width))):
-        count = builder.select(builder.icmp_signed(comparison, count, bound), bound, count)
-    limit = _broadcast(builder, builder.trunc(count, _INT32), width)
-    return builder.icmp_signed("<", emit_indices(range(width)), limit)
+def limits(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
 
 
 @intrinsic
-def first_lanes(typing: Any, like: Any, count: Any) -> Any:
+def lowest(like: Any) -> Any:
+    """The least number of a dtype, which for floats is minus infinity."""
+    return dtype_of(like).type(limits(dtype_of(like))[0])
+
+
+@intrinsic
+def highest(like: Any) -> Any:
+    """The greatest number of a dtype, which for floats is infinity."""
+    return dtype_of(like).type(limits(dtype_of(like))[1])
+
+
+@intrinsic
+def lanes(like: Any) -> int:
+    """How many lanes a vector of this kind has. It is a constant, so it can serve as a width."""
+    return width_of(like)
+
+
+@intrinsic
+def splat(like: Any, value: Any, width: int | None = None) -> Any:
+    """`value` in every lane."""
+    return Vector(np.full(width_of(like, width), converted(value, dtype_of(like))))
+
+
+@intrinsic
+def lane_numbers(like: Any, width: int | None = None) -> Any:
+    """0, 1, 2 and so on."""
+    return Vector(np.arange(width_of(like, width)).astype(dtype_of(like)))
+
+
+@intrinsic
+def first_lanes(like: Any, count: Any, width: int | None = None) -> Any:
     """A mask of the first `count` lanes: none if it is negative, all if it is too large."""
-    width = Vector(like.dtype).count
-    signature = Vector(types.boolean, width)(like, types.intp)
-    return signature, lambda context, builder, _, values: _first_lanes(builder, values[1], width)
+    return Vector(np.arange(width_of(like, width)) < count)
 
 
 @intrinsic
-def load(typing: Any, array: Any, position: Any) -> Any:
-    """The vector that starts at `position`."""
+def convert(vector: Any, like: Any) -> Any:
+    """The same lanes in another dtype.
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = context.get_value_type(signature.return_type)
-        return builder.load(_address(context, builder, signature, arguments, vector), align=1)
-
-    return Vector(array.dtype)(array, types.intp), generate
-
-
-@intrinsic
-def store(typing: Any, array: Any, position: Any, value: Any) -> Any:
-    """Writes a vector from `position` on."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments, arguments[2].type)
-        builder.store(arguments[2], address, align=1)
-
-    return types.none(array, types.intp, Vector(array.dtype)), generate
-
-
-def _is_full(builder: Any, mask: Any) -> Any:
-    """Whether a plain access can stand in for a masked one, where those are slow."""
-    if HAS_AVX512:
-        return cgutils.false_bit
-    bits = builder.bitcast(mask, ir.IntType(mask.type.count))
-    return builder.icmp_signed("==", bits, bits.type(-1))
-
-
-def _load_part(builder: Any, address: Any, is_full: Any, mask: Callable[[], Any], rest: Any) -> Any:
-    result = cgutils.alloca_once(builder, rest.type)
-    with builder.if_else(is_full) as (whole, part):
-        with whole:
-            builder.store(builder.load(address, align=1), result)
-        with part:
-            operands = [address, _INT32(1), mask(), rest]
-            value = _call_llvm(builder, "llvm.masked.load.{}.p0", rest.type, rest.type, operands)
-            builder.store(value, result)
-    return builder.load(result)
-
-
-def _store_part(
-    builder: Any, address: Any, is_full: Any, mask: Callable[[], Any], value: Any
-) -> None:
-    with builder.if_else(is_full) as (whole, part):
-        with whole:
-            builder.store(value, address, align=1)
-        with part:
-            operands = [value, address, _INT32(1), mask()]
-            _call_llvm(builder, "llvm.masked.store.{}.p0", value.type, ir.VoidType(), operands)
-
-
-@intrinsic
-def load_masked(typing: Any, array: Any, position: Any, mask: Any) -> Any:
-    """As `load`, but lanes outside `mask` are zero and their memory is not touched."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, mask = context.get_value_type(signature.return_type), arguments[2]
-        address = _address(context, builder, signature, arguments, vector)
-        return _load_part(builder, address, _is_full(builder, mask), lambda: mask, vector(None))
-
-    return Vector(array.dtype)(array, types.intp, mask), generate
-
-
-@intrinsic
-def store_masked(typing: Any, array: Any, position: Any, value: Any, mask: Any) -> Any:
-    """As `store`, for the lanes of `mask` alone."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        value, mask = arguments[2:]
-        address = _address(context, builder, signature, arguments, value.type)
-        _store_part(builder, address, _is_full(builder, mask), lambda: mask, value)
-
-    return types.none(array, types.intp, Vector(array.dtype), mask), generate
-
-
-def _up_to(builder: Any, count: Any, width: int) -> tuple[Any, Callable[[], Any]]:
-    is_full = builder.icmp_signed(">=", count, count.type(width))
-    return is_full, lambda: _first_lanes(builder, count, width)
-
-
-def emit_load_first(builder: Any, address: Any, count: Any, rest: Any) -> Any:
-    return _load_part(builder, address, *_up_to(builder, count, rest.type.count), rest)
-
-
-def emit_store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
-    _store_part(builder, address, *_up_to(builder, count, value.type.count), value)
-
-
-@intrinsic
-def load_first(typing: Any, array: Any, position: Any, count: Any, rest: Any) -> Any:
-    """As `load`, for the first `count` lanes. The others are `rest`, a scalar or a vector.
-
-    With the number of elements left as `count`, one loop serves a row and its last few elements.
+    Integers wrap around. Floats become integers as in JAX: they are rounded towards zero and
+    clamped, and NaN gives 0.
     """
-    vector = Vector(array.dtype)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _, others = _as_vectors(context, builder, (vector, rest), (None, arguments[3]))
-        address = _address(context, builder, signature, arguments, others.type)
-        return emit_load_first(builder, address, arguments[2], others)
-
-    return vector(array, types.intp, types.intp, rest), generate
+    return Vector(converted(vector, dtype_of(like)))
 
 
 @intrinsic
-def store_first(typing: Any, array: Any, position: Any, count: Any, value: Any) -> Any:
-    """As `store`, for the first `count` lanes."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        count, value = arguments[2:]
-        address = _address(context, builder, signature, arguments, value.type)
-        emit_store_first(builder, address, count, value)
-
-    return types.none(array, types.intp, types.intp, Vector(array.dtype)), generate
+def bitcast(vector: Any, like: Any) -> Any:
+    """The same bits, read as lanes of another dtype."""
+    return Vector(alike("bitcast", "iuf", vector)[0].view(dtype_of(like)))
 
 
 @intrinsic
-def stream(typing: Any, array: Any, position: Any, value: Any) -> Any:
-    """As `store`, past the caches, for results too large for them. The address must be aligned."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments, arguments[2].type)
-        written = builder.store(arguments[2], address, align=VECTOR_BYTES)
-        written.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
-
-    return types.none(array, types.intp, Vector(array.dtype)), generate
-
-
-def emit_prefetch(builder: Any, address: Any, into_first_cache: bool = True) -> None:
-    address = builder.bitcast(address, ir.IntType(8).as_pointer())
-    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for_reading, locality, as_data = _INT32(0), _INT32(2 + into_first_cache), _INT32(1)
-    builder.call(function, [address, for_reading, locality, as_data])
-
-
-@intrinsic
-def prefetch(typing: Any, array: Any, position: Any) -> Any:
-    """Starts to fetch the cache line at `position`. Harmless outside the array."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        emit_prefetch(builder, _address(context, builder, signature, arguments, ir.IntType(8)))
-
-    return types.none(array, types.intp), generate
-
-
-@intrinsic
-def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, in one instruction where there is one."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return emit_fma(builder, *_as_vectors(context, builder, signature.args, arguments))
-
-    return _first_vector(a, b, c)(a, b, c), generate
-
-
-@intrinsic
-def maximum(typing: Any, a: Any, b: Any) -> Any:
-    """As `jnp.maximum`: NaN wins, and 0.0 is above -0.0. `where(a > b, a, b)` is faster."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = arguments[0].type
-        return _call_llvm(builder, "llvm.maximum.{}", vector, vector, list(arguments))
-
-    return a(a, a), generate
-
-
-@intrinsic
-def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
-    """`a` in the lanes of `mask`, `b` in the others."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.select(arguments[0], *_as_vectors(context, builder, (a, b), arguments[1:]))
-
-    return _first_vector(a, b)(mask, a, b), generate
-
-
-@intrinsic
-def any_lane(typing: Any, mask: Any) -> Any:
-    """Whether `mask` holds in some lane."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits = builder.bitcast(arguments[0], ir.IntType(mask.count))
-        return builder.icmp_unsigned("!=", bits, bits.type(0))
-
-    return types.boolean(mask), generate
-
-
-def _reduction(vector: Any, combine: Callable[..., Any]) -> Any:
-    """An intrinsic that combines a vector's halves until one lane is left."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value = arguments[0]
-        while half := value.type.count // 2:
-            picks = (emit_indices(range(at, at + half)) for at in (0, half))
-            value = combine(builder, *(builder.shuffle_vector(value, value, p) for p in picks))
-        return builder.extract_element(value, _INT32(0))
-
-    return vector.dtype(vector), generate
-
-
-@intrinsic
-def sum_lanes(typing: Any, vector: Any) -> Any:
-    """The sum of a floating-point vector's lanes, added pairwise."""
-    return _reduction(vector, ir.IRBuilder.fadd)
-
-
-@intrinsic
-def max_lane(typing: Any, vector: Any) -> Any:
-    """The largest lane of a floating-point vector that holds no NaN."""
-    return _reduction(vector, lambda at, a, b: at.select(at.fcmp_ordered(">", a, b), a, b))
-
-
-def _define_operator(function: Any, emit: Callable[..., Any], gives_mask: bool = False) -> None:
-    """Makes `function` work on vectors, as `emit(builder, a, b)`. `overload` compiles slower."""
-
-    @templates.infer_global(function)
-    class _Typing(templates.AbstractTemplate):
-        def generic(self, kinds: Any, keywords: Any) -> Any:
-            vector = _first_vector(*kinds)
-            if vector and all(kind == vector or isinstance(kind, types.Number) for kind in kinds):
-                return (Vector(types.boolean, vector.count) if gives_mask else vector)(*kinds)
-            return None
-
-    @lower_builtin(function, Vector, Vector)
-    @lower_builtin(function, Vector, types.Number)
-    @lower_builtin(function, types.Number, Vector)
-    def _(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return emit(builder, *_as_vectors(context, builder, signature.args, arguments))
-
-
-def _by_kind(of_floats: Callable[..., Any], of_integers: Callable[..., Any]) -> Callable[..., Any]:
-    """Picks an instruction by its last operand. Integers compare as signed, and wrap around."""
-
-    def emit(*arguments: Any) -> Any:
-        integers = isinstance(arguments[-1].type.element, ir.IntType)
-        return (of_integers if integers else of_floats)(*arguments)
-
-    return emit
-
-
-def _define_comparison(function: Any, symbol: str) -> None:
-    # As in Python, NaN is unequal to everything and fails every other comparison.
-    compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
-    emit = _by_kind(compare, ir.IRBuilder.icmp_signed)
-    _define_operator(function, lambda builder, a, b: emit(builder, symbol, a, b), True)
-
-
-for _function in (operator.add, operator.iadd):
-    _define_operator(_function, _by_kind(ir.IRBuilder.fadd, ir.IRBuilder.add))
-_define_operator(operator.sub, _by_kind(ir.IRBuilder.fsub, ir.IRBuilder.sub))
-_define_operator(operator.mul, ir.IRBuilder.fmul)
-_define_operator(operator.truediv, ir.IRBuilder.fdiv)
-_define_operator(operator.and_, ir.IRBuilder.and_)
-_define_operator(operator.or_, ir.IRBuilder.or_)
-_define_comparison(operator.gt, ">")
-_define_comparison(operator.ge, ">=")
-_define_comparison(operator.lt, "<")
-_define_comparison(operator.eq, "==")
-_define_comparison(operator.ne, "!=")
+def as_bits(vector: Any) -> Any:
+    """Each lane's bits as a signed integer."""
+    return bitcast(vector, integer_dtype(vector))

@@ -1,6 +1,6 @@
 """All that jdispatch takes from `numba.core`, which Numba may change in any release."""
 
-from numba.core import cgutils
+from numba.core import cgutils, registry
 from numba.core.typing import templates
 
-__all__ = ["cgutils", "templates"]
+__all__ = ["cgutils", "registry", "templates"]
