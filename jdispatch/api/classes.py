@@ -10,9 +10,9 @@ from jdispatch.api import definitions
 from jdispatch.api.operators import Operator, entry_of
 from jdispatch.api.overloads import choose, not_registered
 from jdispatch.errors import RegistrationError
-from jdispatch.primitive.handles import watch_writes
 from jdispatch.registry import contexts, providers
 from jdispatch.registry.classes import registered
+from jdispatch.registry.objects import report_writes
 from jdispatch.schema import Schema, describe, schema_from_function
 
 _MARK = "__jdispatch_class__"
@@ -141,7 +141,7 @@ def register_class(namespace: str, cls: type, owner: object) -> RegisteredClass:
         except BaseException:
             registration.undo()
             raise
-        watch_writes(cls)
+        report_writes(cls)
         handle = registered[name] = _by_name(name)
         handle._registrations.append(registration)
         return handle

@@ -1,6 +1,5 @@
 """The way from a call's Python arguments to its primitive, or to a composite's body."""
 
-import collections
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +12,15 @@ import numpy as np
 from jdispatch.base import compat
 from jdispatch.errors import ArgumentError
 from jdispatch.primitive.abstract import infer, verified_shapes
+from jdispatch.primitive.autodiff.omissions import OmittedResultError
 from jdispatch.primitive.call import OperatorPrimitive, run_user_code
-from jdispatch.primitive.handles import unwatched, watched
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import pack, unpack
 from jdispatch.registry import contexts
 from jdispatch.registry.classes import resolve_class
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.interfaces import Autocast
+from jdispatch.registry.objects import traced_on
 from jdispatch.schema import PLAIN, Binder, Role, Schema, admit, describe, message
 
 _MAX_PROGRAMS = 512
@@ -63,6 +63,7 @@ class Invoker:
         """A call with no more arguments than this, all by position, can go to `direct`."""
         self.is_direct = self._is_plain
         """Whether any call can. That ends with the first attribute that jit's cache may mistake."""
+        self._hides_results = False
         self.routes: dict[tuple[Any, ...], Route] = {}
         """By the number of positional arguments, then the keywords."""
 
@@ -78,7 +79,7 @@ class Invoker:
             attributes += [kwargs[name] for name in names & kwargs.keys()]
             if not all(map(_is_unmistakable, attributes)):
                 raise TypeError("this call needs a route")
-            return self._named(self._functional(self.binder.bind(args, kwargs)))
+            return pack(self.schema, self._functional(self.binder.bind(args, kwargs)))
 
         return self._jit(run, static_argnums=positions, static_argnames=names)
 
@@ -96,15 +97,14 @@ class Invoker:
                     "`op.functional(...)`, which returns the new values"
                 )
                 raise ArgumentError(message(self.schema, text))
-        return self._named(self._run(values, writes=bool(written)))
+        return pack(self.schema, self._run(values, writes=bool(written)))
 
     def functional(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        results = self._run(self.binder.bind(args, kwargs), writes=False)
-        return pack(results) if len(results) > len(self.schema.returns) else self._named(results)
+        return pack(self.schema, self._run(self.binder.bind(args, kwargs), writes=False))
 
     def _run(self, values: list[Any], writes: bool) -> Sequence[Any]:
         if self.definition.composite:
-            return self._writing(values) if writes else self._functional(values)
+            return self._writing(values) if writes else self._composite(values)
         # A Ref may enter a jitted function only once, and one that is written may be read too.
         kept = self.schema.written if writes else ()
         values = [value if i in kept else _read(value) for i, value in enumerate(values)]
@@ -112,9 +112,25 @@ class Invoker:
         results, arrays = self._general(template, writes, *operands)
         return results.fill(arrays)
 
+    def _composite(self, values: list[Any]) -> Sequence[Any]:
+        """Runs the body step by step, or as one program if it hides a result with no derivative.
+
+        Eager forward mode computes the tangent of each step's every result. A program drops those
+        that nothing reads.
+        """
+        if not self._hides_results or compat.is_eager():
+            try:
+                return self._functional(values)
+            except OmittedResultError:
+                self._hides_results = True
+        template, operands = Template.split([], list(map(_read, values)))
+        results, arrays = self._general(template, False, *operands)
+        return results.fill(arrays)
+
     @functools.cached_property
     def _general(self) -> Callable[..., Any]:
-        roles = [result.role for result in self.schema.functional_returns]
+        returns = () if self.definition.composite else self.schema.functional_returns
+        roles = [result.role for result in returns]
 
         def run(template: Template, writes: bool, *operands: Any) -> Any:
             values = template.fill(operands)
@@ -143,7 +159,7 @@ class Invoker:
             supplies = {True: iter(traced), False: iter(copies)}
             merged = [next(supplies[flag]) for flag in is_operand]
             values = self.binder.bind(merged[:count], dict(zip(names, merged[count:])))
-            return self._named(self._functional(values))
+            return pack(self.schema, self._functional(values))
 
         if len(route.programs) >= _MAX_PROGRAMS:
             route.programs.clear()
@@ -179,28 +195,11 @@ class Invoker:
             arrays = call.bind(*operands)
             return infer(call, tuple(map(jax.typeof, operands))).results.fill(arrays)
         shapes = verified_shapes(definition, values)
-        is_watched = self._has_objects and not compat.is_eager()
-        returned = run_user_code(
-            schema, definition.body, watched(schema, values) if is_watched else values
-        )
+        with traced_on(values if self._has_objects and not compat.is_eager() else ()):
+            returned = run_user_code(schema, definition.body, values)
         results = unpack(schema, returned, "its body")
-        if is_watched:
-            results = jax.tree.map(unwatched, results)
         shapes.check_results(results, "its body", resolve_class)
         return results
-
-    def _named(self, results: Sequence[Any]) -> Any:
-        return self._result_type(*results) if self._result_type else pack(results)
-
-    @functools.cached_property
-    def _result_type(self) -> Any:
-        names = tuple(result.name for result in self.schema.returns)
-        return _named_tuple(names) if len(names) > 1 and all(names) else None
-
-
-@functools.cache
-def _named_tuple(names: tuple[str, ...]) -> type:
-    return collections.namedtuple("Results", names, rename=True)
 
 
 def _is_unmistakable(value: Any) -> bool:
@@ -219,7 +218,7 @@ def _getter(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ..
 def _read(value: Any) -> Any:
     """`value` with the contents of each Ref in its place."""
     if isinstance(value, list | dict):
-        return jax.tree.map(_read, value)
+        return jax.tree.map(lambda x: x[...] if isinstance(x, jax.Ref) else x, value)
     return value[...] if isinstance(value, jax.Ref) else value
 
 

@@ -19,42 +19,75 @@ from jdispatch.registry.fingerprint import Reach, dotted_names
 def install() -> None:
     """Hooks into the running shell, if there is one."""
     if shell := ipython.running_shell():
-        watcher = _Watcher(shell)
         shell.events.register("pre_execute", watcher.before_reloading)
+        shell.events.register("post_execute", watcher.check)
         # A transformer sees each cell after `%autoreload` has acted and before the cell runs.
         shell.ast_transformers.append(watcher)
         # IPython would show the frame that raised, hidden or not.
         ipython.before_showing(DispatchError, shorten)
 
 
-class _Watcher:
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
-        self._digest: str | None = None
+class _Reading:
+    """What some operators' code reads, as it now is."""
+
+    def __init__(self, functions: tuple[Any, ...]) -> None:
+        self.functions, reach = functions, Reach(functions)
+        self.digest, scope = reach.digest(), ipython.running_shell().user_global_ns
+        self.globals = {
+            names[0]: scope.get(names[0])
+            for function in reach.functions
+            if function.__globals__ is scope
+            for names in dotted_names(function.__code__)
+        }
+
+    def matches(self, other: "_Reading") -> bool:
+        is_kept = (value is other.globals.get(name) for name, value in self.globals.items())
+        return self.digest == other.digest and all(is_kept)
+
+
+class _Watcher(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._reading: _Reading | None = None
 
     def before_reloading(self) -> None:
-        self._digest = _traced_code().digest() if ipython.has_autoreload() else None
+        tables = [entry.table for entry in entries() if entry.is_traced]
+        self._reading = _Reading(tuple(fn for table in tables if table for fn in table.functions))
         # Patching a module's functions one by one misses an edit to any but the last `def _`, and
         # loses the kernels of an edited operator.
         ipython.reload_in_full(origin.module for entry in entries() for origin in entry.origins)
 
-    def visit(self, cell: ast.AST) -> ast.AST:
-        reach, before, self._digest = _traced_code(), self._digest, None
-        is_edited = before not in (reach.digest(), None)
-        read = {
-            names[0]
-            for function in reach.functions
-            if function.__globals__ is self._shell.user_global_ns
-            for names in dotted_names(function.__code__)
-        }
-        if is_edited or not read.isdisjoint(_assigned(cell)):
+    def check(self) -> None:
+        """Invalidates the traces if something that they read was replaced since the last look."""
+        if before := self._reading:
+            self._reading = _Reading(before.functions)
+            if not before.matches(self._reading):
+                contexts.invalidate_traces()
+
+    def visit_Module(self, cell: ast.Module) -> ast.AST:
+        if ipython.has_autoreload():
+            self.check()
+        if self._reading and not self._reading.globals.keys().isdisjoint(_assigned(cell)):
             contexts.invalidate_traces()
-        return cell
+        return self.generic_visit(cell) if self._reading and self._reading.functions else cell
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Any:
+        """Most imports bind what a name already has, so only running one tells."""
+        if getattr(node, "module", None) == "__future__":
+            return node
+        (check,) = ast.parse(f"__import__('sys').modules['{__name__}'].watcher.check()").body
+        for part in ast.walk(check):
+            ast.copy_location(part, node)
+        return [node, check]
+
+    visit_ImportFrom = visit_Import
+
+    def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
 
 
-def _traced_code() -> Reach:
-    tables = [entry.table for entry in entries() if entry.is_traced]
-    return Reach(tuple(function for table in tables if table for function in table.functions))
+watcher = _Watcher()
 
 
 def _assigned(node: ast.AST) -> Iterator[str]:

@@ -7,8 +7,6 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-import jax
-
 from jdispatch.api.invocation import Invoker
 from jdispatch.base.display import Sheet, Shown
 from jdispatch.base.tracebacks import boundary, shorten
@@ -17,7 +15,7 @@ from jdispatch.errors import (
     NotRegisteredError,
     RegistrationError,
 )
-from jdispatch.foreign import is_kernel_failure
+from jdispatch.foreign.failures import is_kernel_failure, restored
 from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.primitive.factory import make_primitive
 from jdispatch.registry import contexts
@@ -70,8 +68,10 @@ class Operator(Shown, Generic[P, R]):
         entry.watchers.append(self._refresh)
 
     def _refresh(self) -> None:
-        self._invoker = None
-        if table := self._entry.table:
+        table, invoker = self._entry.table, self._invoker
+        if not (table and invoker and invoker.definition is table.definition):
+            self._invoker = None
+        if table:
             function = python_function(table.definition.body)
             text = function and function.__doc__
             self.__doc__ = "\n\n".join(
@@ -107,15 +107,23 @@ class Operator(Shown, Generic[P, R]):
                 return invoker.call(args, kwargs)
             except Exception as error:
                 __tracebackhide__ = True
-                if is_kernel_failure(error):
-                    raise jax.errors.JaxRuntimeError(str(error)) from None
-                shorten(error)
-                raise
+                if not is_kernel_failure(error):
+                    shorten(error)
+                    raise
+                failure = restored(error)
+            shorten(failure)
+            raise failure
 
     @boundary
     def functional(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls with arrays in place of Refs. Returns the results, then the new written values."""
-        return self._ready().functional(args, kwargs)
+        try:
+            return self._ready().functional(args, kwargs)
+        except Exception as error:
+            if not is_kernel_failure(error):
+                raise
+            failure = restored(error)
+        raise failure
 
     @property
     def schema(self) -> Schema:
@@ -216,7 +224,10 @@ class Operator(Shown, Generic[P, R]):
 
     @boundary
     def register_jvp(self, fn: F) -> F:
-        """`fn(tangents, output, *args)` returns the output's tangent."""
+        """`fn(tangents, output, *args)` returns the output's tangent.
+
+        If it declares the keyword `needs_grad`, that has a bool for each entry of `tangents`.
+        """
         return self._register(Rule.JVP, fn)
 
     @boundary

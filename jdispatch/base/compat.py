@@ -4,6 +4,8 @@ import functools
 import itertools
 import math
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import debugging as _debugging
 from jax._src import dispatch as _dispatch
+from jax._src import effects as _effects
 from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback
 from jax._src import util as _util
@@ -21,6 +24,7 @@ from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.lax.control_flow import loops as _loops
 from jax._src.lib import xla_client as _xla_client
 from jax._src.state import discharge as _discharge
 from jax.extend import core as _extend
@@ -31,8 +35,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 abstract_token = _core.abstract_token
 ordered_io_effect = _callback._OrderedIOEffect
+io_effect = _callback._IOEffect
+OrderedIOEffect = _callback.OrderedIOEffect
 ordered_debug_effect = _debugging.ordered_debug_effect
 check_vma = _config._check_vma
+explicit_x64_dtypes = _config.explicit_x64_dtypes
 no_axis_name = _core.no_axis_name
 with_axes = _core.extend_axis_env_nd
 is_eager = _core.trace_state_clean
@@ -72,6 +79,11 @@ def ffi_targets(platform: str) -> dict[str, Any]:
     return _xla_client.custom_call_targets(platform)
 
 
+def started_backends() -> list[Any]:
+    """Starts none, and takes no lock."""
+    return list(_xla_bridge._backends.values())
+
+
 def cache(fn: F) -> F:
     """Memoizes `fn` by its arguments and JAX's trace context, until `jax.clear_caches`."""
     return _util.cache(2048, _trace_context)(fn)
@@ -87,6 +99,43 @@ def _trace_context() -> tuple[Any, ...]:
 def observable(found: Iterable[Any]) -> frozenset[Any]:
     """The effects that a program can notice, as opposed to JAX's own bookkeeping."""
     return frozenset(e for e in found if not _partial_eval.dceable_effects.contains(e))
+
+
+def keep_in_loops(kind: type) -> None:
+    """Keeps an effect's equations, even if they have no result, when JAX splits a loop's body."""
+    _effects.partial_eval_kept_effects.add_type(kind)
+
+
+def never_hoist(primitive: _core.Primitive, applies: Callable[..., bool]) -> None:
+    """Keeps the equations for which `applies(*operand_types, **params)` inside their `scan`.
+
+    To differentiate a `scan`, JAX 0.10 moves out of it whatever has the same operands at each turn,
+    effects or not. Only the stack tells that partial evaluation from the others.
+    """
+    hoist: Any = getattr(_loops, "_scan_known_hoisting", None)
+
+    def rule(trace: Any, /, *tracers: Any, **params: Any) -> Any:
+        stack = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        if not (applies(*(x.aval for x in tracers), **params) and hoist.__code__ in stack):
+            return trace.default_process_primitive(primitive, tracers, params)
+        operands = [trace.instantiate_const(x) for x in tracers]
+        types, effects = primitive.abstract_eval(*(x.aval for x in operands), **params)
+        unknown = map(_partial_eval.PartialVal.unknown, types)
+        results = [_partial_eval.JaxprTracer(trace, value, None) for value in unknown]
+        eqn = _partial_eval.new_eqn_recipe(
+            trace, operands, results, primitive, params, effects, _source_info.current()
+        )
+        trace.effect_handles.append(_partial_eval.EffectHandle(operands, eqn))
+        for result in results:
+            result.recipe = eqn
+        return results
+
+    if hoist:
+        _partial_eval.custom_partial_eval_rules[primitive] = rule
+
+
+def allows_explicit_x64() -> bool:
+    return explicit_x64_dtypes.value == _config.ExplicitX64Mode.ALLOW
 
 
 def named_axes(found: Iterable[Any]) -> frozenset[Any]:

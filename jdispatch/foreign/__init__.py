@@ -1,6 +1,5 @@
 """Kernels that JAX can't trace, as named XLA FFI targets."""
 
-from jdispatch.foreign.host import is_kernel_failure
 from jdispatch.foreign.native.kernels import cpp_kernel, cuda_kernel, ffi_kernel
 from jdispatch.foreign.numba.kernels import numba_helper, numba_kernel
 from jdispatch.foreign.numpy.kernels import numpy_kernel
@@ -9,7 +8,6 @@ __all__ = [
     "cpp_kernel",
     "cuda_kernel",
     "ffi_kernel",
-    "is_kernel_failure",
     "numba_helper",
     "numba_kernel",
     "numpy_kernel",

@@ -2,8 +2,10 @@
 
 import dataclasses
 import dis
+import itertools
 import math
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,10 +19,6 @@ from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.schema import NamedType, Schema, is_key, message
 
 _SCALAR = NamedType("Scalar")
-_XLA_STATUS = re.compile(
-    "(UNKNOWN|INVALID_ARGUMENT|INTERNAL|FAILED_PRECONDITION|OUT_OF_RANGE|UNIMPLEMENTED|NOT_FOUND"
-    "|RESOURCE_EXHAUSTED): "
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +109,7 @@ class HostCall:
         zeroed: bool,
         copies: Any = None,
         keep_alive: Any = None,
+        retained: Any = None,
     ) -> list[jax.Array]:
         """Traces the call. With `copies`, each summed result is the sum of that many."""
         call = self.call
@@ -124,9 +123,10 @@ class HostCall:
             results.append(jax.ShapeDtypeStruct(shape, dtype))
         if call.poison and not zeroed:
             poison(buffers, aliases, results)
-        values = CustomCall(target, results, attributes, aliases, call.ordered, keep_alive)(
-            *buffers
+        custom = CustomCall(
+            target, results, attributes, aliases, call.ordered, keep_alive, retained
         )
+        values = custom(*buffers)
         for index in summed:
             values[index] = values[index].sum(0, dtype=values[index].dtype)
         return [_from_memory(value, array.dtype) for value, array in zip(values, self._declared)]
@@ -175,18 +175,41 @@ def check_function(maker: str, fn: Any) -> None:
 
 
 def check_outputs_kept(schema: Schema, function: Any, outputs: Sequence[str]) -> None:
-    """Raises if the function first uses an output to rebind its name, which fills nothing."""
-    code = getattr(function, "__code__", None)
-    uses = [i for i in dis.get_instructions(code) if i.opname != "MAKE_CELL"] if code else []
+    """Raises if the function binds the name of an output to something else, which fills nothing."""
+    code = getattr(getattr(function, "py_func", function), "__code__", None)
     for name in outputs:
-        # Since Python 3.13, one instruction may name two variables.
-        first = (i for i in uses if name in (i.argval if type(i.argval) is tuple else [i.argval]))
-        if next((i.opname for i in first), None) in ("STORE_FAST", "STORE_DEREF"):
+        if code and _rebinds(code, name):
             text = (
                 f"the kernel assigns to the name `{name}`, which leaves the output unwritten; "
-                f"write `{name}[...] = ` to fill it"
+                f"write `{name}[...] = ` to fill it, and give a view of it a name of its own"
             )
             raise RegistrationError(message(schema, text))
+
+
+def _rebinds(code: types.CodeType, name: str) -> bool:
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    for before, instruction in itertools.pairwise(instructions):
+        # Since Python 3.13, one instruction may act on two variables.
+        actions = re.findall("(STORE|LOAD)_(?:FAST|DEREF)", instruction.opname)
+        names = instruction.argval if len(actions) > 1 else [instruction.argval]
+        is_in_place = before.opname == "BINARY_OP" and before.argrepr.endswith("=")
+        if ("STORE", name) in list(zip(actions, names))[is_in_place:] and not _is_reshape(
+            instructions, before, name
+        ):
+            return True
+    inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+    return any(name in part.co_freevars and _rebinds(part, name) for part in inner)
+
+
+def _is_reshape(instructions: Sequence[dis.Instruction], last: dis.Instruction, name: str) -> bool:
+    """Whether the expression that ends with `last` is `name.reshape(...)` or `name.ravel()`."""
+
+    def start(instruction: Any) -> tuple[int, int]:
+        return instruction.positions.lineno, instruction.positions.col_offset
+
+    calling = ("PRECALL", "CALL", "KW_NAMES", "CALL_KW")
+    parts = [i.argval for i in instructions if start(i) == start(last) and i.opname not in calling]
+    return parts in ([name, "reshape"], [name, "ravel"])
 
 
 def is_array(leaf: Any) -> bool:
@@ -200,11 +223,6 @@ def label(call: KernelCall, kind: str) -> str:
 
 def failure(label: str, exception: str) -> str:
     return f"{label} raised {exception}"
-
-
-def is_kernel_failure(error: Exception) -> bool:
-    """Whether this is XLA's report of a failed run, as the fast path of `jit` passes it on."""
-    return type(error) is ValueError and _XLA_STATUS.match(str(error)) is not None
 
 
 def _replace(tree: Any, applies: Any, replacement: Any) -> Any:

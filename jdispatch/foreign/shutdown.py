@@ -6,15 +6,27 @@ for it for ever.
 
 import atexit
 import contextlib
+import ctypes
 import functools
+import os
 
 import jax
 import numpy as np
+
+from jdispatch.base import compat
 
 
 @functools.cache
 def wait_at_exit() -> None:
     atexit.register(_wait_for_cpu)
+    os.register_at_fork(after_in_child=_disown)
+
+
+def _disown() -> None:
+    """A forked child has none of XLA's threads, so nothing may wait for them, not even XLA."""
+    atexit.unregister(_wait_for_cpu)
+    for backend in compat.started_backends():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
 def _wait_for_cpu() -> None:

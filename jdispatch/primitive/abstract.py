@@ -1,6 +1,8 @@
 """Abstract evaluation: a call's result types and effects, before any kernel is chosen."""
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +15,14 @@ from jdispatch.errors import KernelNotFoundError, ShapeError
 from jdispatch.primitive import avals
 from jdispatch.primitive.batch_axes import BatchAxes, batch_axes
 from jdispatch.primitive.call import Call, Map
+from jdispatch.primitive.ordering import SIDE_EFFECTS
 from jdispatch.primitive.sharding.partition import batch_sharding, place
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import Traced, split_results, trace_kernel, unpack
+from jdispatch.registry.objects import traced_on
 from jdispatch.registry.table import Definition, Rule
-from jdispatch.registry.traits import Batched, SideEffect
-from jdispatch.schema import Shapes, describe, message
+from jdispatch.registry.traits import Batched, SideEffect, Trait
+from jdispatch.schema import Shapes, declared, describe, message
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +50,13 @@ def infer(call: Call, operands: tuple[ShapedArray, ...]) -> Inferred:
     with call.settings.reopened():
         shapes = verified_shapes(table.definition, call.arguments.fill(structs))
         # A shape rule goes first: its complaint is clearer than one from inside the catch-all.
-        declared = _declared(call, shapes, structs, guess=table.reference is None)
+        stated = _declared(call, shapes, structs, guess=table.reference is None)
         traced = None
         if table.reference:
             # The dispatcher places a Batched call's results itself.
             seen = tuple(map(avals.replicated, operands)) if table.trait(Batched) else operands
             traced = trace_kernel(call, table.reference, seen)
-        template, types = _result_types(call, shapes, structs, declared, traced)
+        template, types = _result_types(call, shapes, structs, stated, traced)
     effects = set()
     if traced:
         effects = {
@@ -60,8 +64,10 @@ def infer(call: Call, operands: tuple[ShapedArray, ...]) -> Inferred:
             *compat.named_axes(traced.jaxpr.effects),
         }
     if table.trait(SideEffect):
-        effects.add(compat.ordered_io_effect)
+        effects |= SIDE_EFFECTS
     batch = batch_axes(call, operands, template, types)
+    if traced is None and batch is None:
+        types = _sharded_alike(call, operands, template, types)
     return Inferred(template, _placed(operands, types, batch, effects), frozenset(effects), batch)
 
 
@@ -69,7 +75,9 @@ def verified_shapes(definition: Definition, values: Sequence[Any]) -> Shapes:
     """Checks a call's arguments against the schema's shapes and the operator's traits."""
     shapes = Shapes(definition.schema, values)
     for trait in definition.traits:
-        trait.verify_call(definition.schema, values)
+        if type(trait).verify_call is not Trait.verify_call:
+            with traced_on(values):
+                trait.verify_call(definition.schema, values)
     return shapes
 
 
@@ -100,17 +108,17 @@ def _result_types(
     call: Call,
     shapes: Shapes,
     structs: Sequence[Any],
-    declared: tuple[Template, list[ShapedArray]] | None,
+    stated: tuple[Template, list[ShapedArray]] | None,
     traced: Traced | None,
 ) -> tuple[Template, list[ShapedArray]]:
     if traced is None:
-        if declared is None:
+        if stated is None:
             raise _unknown_results(call, structs)
-        return declared
+        return stated
     found = traced.results, list(traced.jaxpr.out_avals)
     shapes.check_results(traced.results.fill(map(avals.struct, found[1])), "kernel `default`")
-    if declared is not None:
-        check_same(call, "kernel `default`", found, declared)
+    if stated is not None:
+        check_same(call, "kernel `default`", found, stated)
     return found
 
 
@@ -121,7 +129,11 @@ def _declared(
     table = call.entry.read()
     schema, source = table.schema, "the shape rule"
     values = call.arguments.fill(structs)
-    offers = (trait.result_types(schema, values) for trait in table.definition.traits)
+    offering = [
+        t for t in table.definition.traits if type(t).result_types is not Trait.result_types
+    ]
+    with traced_on(values if offering else ()):
+        offers = [trait.result_types(schema, values) for trait in offering]
     if Rule.SHAPE in table.rules:
         results = unpack(schema, call.apply(table.rules[Rule.SHAPE], structs), source)
     elif (offer := next((offer for offer in offers if offer is not None), None)) is not None:
@@ -134,9 +146,9 @@ def _declared(
     template, leaves = split_results(schema, results, source)
     if not all(hasattr(leaf, "shape") for leaf in leaves):
         raise ShapeError(message(schema, f"{source} must return `jax.ShapeDtypeStruct`s"))
+    given = {struct.dtype for struct in structs}
     types = [
-        ShapedArray(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True))
-        for x in leaves
+        ShapedArray(x.shape, x.dtype if x.dtype in given else declared(x.dtype)) for x in leaves
     ]
     shapes.check_results(template.fill(map(avals.struct, types)), source)
     return template, types
@@ -156,6 +168,37 @@ def _unknown_results(call: Call, structs: Sequence[Any]) -> Exception:
         "catch-all kernel that JAX can trace"
     )
     return ShapeError(message(call.schema, text))
+
+
+def _sharded_alike(
+    call: Call, operands: Sequence[ShapedArray], results: Template, types: Sequence[ShapedArray]
+) -> list[ShapedArray]:
+    """An opaque kernel's results, sharded like the operands whose leading axes they repeat.
+
+    Any sharding gives the right values. This one lets a loop carry a result in an operand's place.
+    """
+    sharded = list(filter(avals.is_sharded, operands))
+    written = {result: operands[index] for index, result in aliases(call, results).items()}
+
+    def alike(index: int, result: ShapedArray) -> ShapedArray:
+        def shared(operand: ShapedArray) -> int:
+            return sum(itertools.takewhile(bool, map(operator.eq, operand.shape, result.shape)))
+
+        model = written.get(index) or max(
+            sharded, key=lambda x: (x.shape == result.shape, shared(x))
+        )
+        return avals.sharded_as(result, avals.mesh_of(operands), avals.spec(model)[: shared(model)])
+
+    return [alike(*pair) for pair in enumerate(types)] if sharded else list(types)
+
+
+def aliases(call: Call, results: Template) -> dict[int, int]:
+    """For each flat operand that is written to, the flat result that is its new value."""
+    found: dict[int, int] = {}
+    for argument, result in call.schema.written.items():
+        operands = (i for i, owner in enumerate(call.arguments.owners()) if owner == argument)
+        found.update(zip(operands, (i for i, o in enumerate(results.owners()) if o == result)))
+    return found
 
 
 def _placed(

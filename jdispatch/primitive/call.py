@@ -9,13 +9,14 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
+from jdispatch.base import compat
 from jdispatch.errors import DispatchError
 from jdispatch.primitive import avals
-from jdispatch.primitive.handles import watched
 from jdispatch.primitive.template import Template
 from jdispatch.registry import contexts
 from jdispatch.registry.entry import Entry
-from jdispatch.schema import Role, Schema, message, split_arguments
+from jdispatch.registry.objects import traced_on
+from jdispatch.schema import Argument, Role, Schema, message, split_arguments
 
 CALL = "@call"
 """The parameter that holds the `Call`. Each attribute is a parameter too, under its own name."""
@@ -30,7 +31,14 @@ _FLAGS = (
     jax.default_matmul_precision,
     jax.numpy_dtype_promotion,
     jax.numpy_rank_promotion,
+    compat.explicit_x64_dtypes,
 )
+# JAX passes an equation's parameters by keyword to functions that have these of their own.
+_RESERVED = frozenset({
+    "self", "prim", "primitive", "ctx", "eqn", "eqn_ctx", "cache_key", "effects", "ordered_effects",
+    "avals_in", "avals_out", "inline", "lowering_rule", "platform_rules", "default_rule", "subfuns",
+    "description", "_", "_prim", "_is_vjp", "_nonzeros",
+})  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +114,7 @@ class Call:
     def attributes(self) -> dict[str, Any]:
         trees, leaves = self.arguments.trees, self.arguments.leaves
         return {
-            _parameter(argument.name): trees[index].unflatten(leaves[index])
+            _parameter(argument): trees[index].unflatten(leaves[index])
             for index, argument in enumerate(self.schema.arguments)
             if argument.role is Role.ATTRIBUTE
         }
@@ -123,14 +131,15 @@ class Call:
         self, fn: Callable[..., Any], operands: Sequence[Any], *leading: Any, **keywords: Any
     ) -> Any:
         """Calls a traceable kernel or a rule on the schema's arguments, after `leading`."""
-        values = watched(self.schema, self.arguments.fill(operands))
-        with self.settings.reopened():
+        values = self.arguments.fill(operands)
+        with self.settings.reopened(), traced_on(values):
             return run_user_code(self.schema, fn, values, *leading, **keywords)
 
 
-def _parameter(attribute: str) -> str:
-    """The name of an attribute's parameter. JAX passes parameters to methods, by keyword."""
-    return "@self" if attribute == "self" else attribute
+def _parameter(attribute: Argument) -> str:
+    """The name of an attribute's parameter."""
+    is_misread = attribute.name == "name" and str(attribute.type) != "str"  # JAX prints it as one.
+    return f"@{attribute.name}" if is_misread or attribute.name in _RESERVED else attribute.name
 
 
 def run_user_code(
@@ -181,6 +190,6 @@ class OperatorPrimitive(Primitive):
         else:
             values = call.arguments.fill(operands)
         for index, argument in enumerate(arguments):
-            values[index] = attributes.get(_parameter(argument.name), values[index])
+            values[index] = attributes.get(_parameter(argument), values[index])
         staged, _ = self.stage(values)
         return staged if call is None else dataclasses.replace(call, arguments=staged.arguments)

@@ -28,6 +28,8 @@ class CustomCall:
     keep_alive: Callable[..., Any] | None = None
     """Lives as long as the executable and its runs. Such a program is neither exported nor written
     to the persistent cache."""
+    retained: Any = None
+    """Lives as long as the executable, or for good if the program is exported."""
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
         return custom_call_p.bind(*operands, call=self)
@@ -35,6 +37,8 @@ class CustomCall:
     def __repr__(self) -> str:
         return self.target
 
+
+_exported: set[Any] = set()
 
 custom_call_p = Primitive("jdispatch_custom_call")
 custom_call_p.multiple_results = True
@@ -52,6 +56,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: CustomCall) -> S
     if call.keep_alive is not None:
         # Unlike a plain keepalive, a host callback outlives a run whose executable was dropped.
         ctx.module_context.add_host_callback(call.keep_alive)
+    elif call.retained is not None:
+        is_export = ctx.module_context.lowering_parameters.for_export
+        (_exported.add if is_export else ctx.module_context.add_keepalive)(call.retained)
     build = functools.partial(
         jax.ffi.build_ffi_lowering_function,
         call.target,

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jdispatch.base import compat
 from jdispatch.errors import RegistrationError
 from jdispatch.primitive import avals, carrier
-from jdispatch.primitive.abstract import check_same, infer
+from jdispatch.primitive.abstract import aliases, check_same, infer
 from jdispatch.primitive.batching import apply_vmap_rule
 from jdispatch.primitive.call import Call
 from jdispatch.primitive.custom_call import custom_call_p
@@ -41,12 +41,6 @@ def kernel_call(call: Call, operands: tuple[ShapedArray, ...], platform: str) ->
     """An unmapped call, as the choice of a kernel and a foreign kernel see it."""
     inferred, table = infer(call, operands), call.entry.read()
     batch = inferred.batch
-    arguments, results = call.arguments.owners(), inferred.results.owners()
-    aliases: dict[int, int] = {}
-    for argument, result in table.schema.written.items():
-        operand_indices = (i for i, owner in enumerate(arguments) if owner == argument)
-        result_indices = (i for i, owner in enumerate(results) if owner == result)
-        aliases.update(zip(operand_indices, result_indices))
     ranks = batch.ranks if batch else [None] * len(operands)
     return KernelCall(
         schema=table.schema,
@@ -54,7 +48,7 @@ def kernel_call(call: Call, operands: tuple[ShapedArray, ...], platform: str) ->
         platform=platform,
         arguments=tuple(call.arguments.fill(map(avals.struct, operands))),
         results=tuple(inferred.results.fill(map(avals.struct, inferred.avals))),
-        aliases=aliases,
+        aliases=aliases(call, inferred.results),
         batch_shape=batch.shape if batch else None,
         core_ranks=tuple(None if r is None else x.ndim - r for x, r in zip(operands, ranks)),
         summed=batch.summed if batch else (),

@@ -30,6 +30,10 @@ def make_primitive(entry: Entry) -> OperatorPrimitive:
     ad.primitive_transposes[primitive] = derivatives.transpose
     batching.fancy_primitive_batchers[primitive] = batch
     compat.lower_with_devices(primitive)
+    compat.never_hoist(
+        primitive,
+        lambda *types, **params: bool(compat.observable(_abstract_eval(*types, **params)[1])),
+    )
     compat.print_as(primitive, _view)
     return primitive
 

@@ -1,5 +1,6 @@
-"""Keeps the traceable kernels of `SideEffect` operators in program order."""
+"""The effects of `SideEffect` operators, which keep their calls and their kernels in order."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,17 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jdispatch.base import compat
+
+
+@dataclasses.dataclass(frozen=True)
+class OperatorEffect(compat.OrderedIOEffect):
+    """Orders calls as JAX's own effect would. With that one, no loop could be mapped."""
+
+
+compat.keep_in_loops(OperatorEffect)
+SIDE_EFFECTS = frozenset({OperatorEffect(), compat.io_effect})
+"""The second has JAX refuse a mapped branch, or a mapped loop whose elements may stop at different
+turns. Either would make calls that the program does not ask for."""
 
 _IO, _DEBUG = compat.ordered_io_effect, compat.ordered_debug_effect
 _ORDERED_FORMS: dict[str, tuple[Any, dict[str, Any]]] = {

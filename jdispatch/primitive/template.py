@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdispatch.primitive.handles import is_handle, unwatched
+from jdispatch.registry.objects import exact
 from jdispatch.schema import Role
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
@@ -15,15 +15,6 @@ _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 class _Hole(enum.Enum):
     ARRAY = "array"
-
-
-def exact(value: Any) -> Any:
-    """A key that tells apart what `==` does not: 1 from 1.0 and True, 0.0 from -0.0."""
-    if isinstance(value, float | complex | np.generic):
-        return type(value), repr(value)
-    if type(value).__hash__ is None or is_handle(value):
-        return id(value)
-    return type(value), value
 
 
 @jax.tree_util.register_static
@@ -54,8 +45,6 @@ class Template:
                 if role is Role.OPERAND or (role is Role.OBJECT and isinstance(leaf, _ARRAYS)):
                     arrays.append(leaf)
                     leaves[position] = _Hole.ARRAY
-                else:
-                    leaves[position] = unwatched(leaf)
             trees.append(tree)
             parts.append(leaves)
         return cls(trees, parts), arrays

@@ -1,9 +1,11 @@
 """Runs a traceable kernel on abstract values, and looks into the jaxpr that comes out."""
 
+import collections
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -50,9 +52,24 @@ def unpack(schema: Schema, returned: Any, source: str) -> tuple[Any, ...]:
     raise ShapeError(message(schema, text))
 
 
-def pack(results: Sequence[Any]) -> Any:
-    """The inverse of `unpack`."""
-    return None if not results else results[0] if len(results) == 1 else tuple(results)
+def pack(schema: Schema, results: Sequence[Any]) -> Any:
+    """The inverse of `unpack`. It is a named tuple if they are the returns, and all have names."""
+    if len(results) < 2:
+        return results[0] if results else None
+    names = tuple(result.name for result in schema.returns)
+    return _named(names, results) if len(names) == len(results) and all(names) else tuple(results)
+
+
+def _named(names: tuple[str, ...], results: Sequence[Any]) -> Any:
+    return _named_tuple(names)(*results)
+
+
+@functools.cache
+def _named_tuple(names: tuple[str, ...]) -> Any:
+    cls: Any = cast(Any, collections.namedtuple)("Results", names, rename=True)
+    # Pickle would look for the class by its name, which all of them share.
+    cls.__reduce__ = lambda results: (_named, (names, tuple(results)))
+    return cls
 
 
 def split_results(schema: Schema, results: Sequence[Any], source: str) -> tuple[Template, list]:

@@ -25,6 +25,11 @@ _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
 
 
+def epoch() -> int:
+    """A number that changes whenever the traces are invalidated."""
+    return _epoch.value
+
+
 def invalidate_traces() -> None:
     """Makes every function that JAX has traced or compiled trace again at its next call."""
     _epoch.set_global(next(_epochs))

@@ -15,6 +15,7 @@ from jdispatch.registry import contexts
 from jdispatch.registry.interfaces import Autocast, Cost
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
 from jdispatch.registry.origin import Origin
+from jdispatch.registry.sameness import Snapshot
 from jdispatch.registry.table import Definition, Rule, Table
 from jdispatch.schema import message
 
@@ -66,6 +67,7 @@ class Entry:
         self.watchers: list[Callable[[], None]] = []
         self._layers: list[Layer] = []
         self.is_traced = False
+        self._as_traced: tuple[int, Snapshot] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -79,7 +81,16 @@ class Entry:
     def read(self) -> Table:
         """The table, for a use that JAX may cache: the next change invalidates what is traced."""
         self.is_traced = True
-        return self.current()
+        table, epoch = self.current(), contexts.epoch()
+        if self._as_traced is None or self._as_traced[0] != epoch:
+            self._as_traced = epoch, self._snapshot(table)
+        return table
+
+    def _snapshot(self, table: Table) -> Snapshot:
+        imported = [layer.value for layer in self._layers if layer.origin.is_import]
+        parts = [*imported, *(x.body for x in imported if isinstance(x, Definition))]
+        parts += [part for x in imported if isinstance(x, Kernel) for part in (x.fn, x.when)]
+        return Snapshot(table, set(map(id, parts)))
 
     @property
     def origins(self) -> list[Origin]:
@@ -155,10 +166,13 @@ class Entry:
         self.table = _table(layers)
         for watcher in self.watchers:
             watcher()
-        self.invalidate()
+        before, table = self._as_traced, self.table
+        if not (before and table and before[1].matches(self._snapshot(table))):
+            self.invalidate()
 
     def invalidate(self) -> None:
         """Makes all that may have traced this operator trace again."""
+        self._as_traced = None
         if self.is_traced:
             self.is_traced = False
             contexts.invalidate_traces()

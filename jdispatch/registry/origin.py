@@ -17,6 +17,8 @@ class Origin:
     code: types.CodeType = dataclasses.field(compare=False, repr=False)
     spec: object = dataclasses.field(compare=False, repr=False)
     """The module's `__spec__`, which each import or reload makes anew."""
+    is_import: bool = dataclasses.field(compare=False, repr=False)
+    """Whether the module was being imported."""
 
     @classmethod
     def of_caller(cls) -> "Origin":
@@ -26,7 +28,14 @@ class Origin:
             frame = frame.f_back
         scope, code = frame.f_globals, frame.f_code
         module, spec = scope.get("__name__", ""), scope.get("__spec__")
-        return cls(module, code.co_filename, frame.f_lineno, code, spec)
+        return cls(
+            module,
+            code.co_filename,
+            frame.f_lineno,
+            code,
+            spec,
+            getattr(spec, "_initializing", False),
+        )
 
     def same_place(self, other: "Origin") -> bool:
         """Whether this is `other` run again: the same line, a reloaded module or a cell."""

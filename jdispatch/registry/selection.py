@@ -9,6 +9,7 @@ from jdispatch.errors import KernelNotFoundError
 from jdispatch.registry import tuning
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
+from jdispatch.registry.objects import traced_on
 from jdispatch.registry.table import Table
 from jdispatch.schema import describe, message, split_arguments
 
@@ -34,8 +35,9 @@ def refusal(kernel: Kernel, call: KernelCall) -> str | None:
     if kernel.when is not None:
         args, kwargs = split_arguments(call.schema, call.arguments)
         try:
-            if not kernel.when(*args, **kwargs):
-                return "its `when` says no"
+            with traced_on(call.arguments):
+                if not kernel.when(*args, **kwargs):
+                    return "its `when` says no"
         except InconclusiveDimensionOperation:
             return "its `when` can't be decided for symbolic shapes"
         except Exception as error:

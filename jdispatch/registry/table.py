@@ -36,7 +36,7 @@ class Rule(enum.Enum):
                 "an operator of its own, and call this operator from the rule"
             )
             raise RegistrationError(message(schema, text))
-        optional = ("needs_grad",) if self is Rule.VJP else ()
+        optional = ("needs_grad",) if self in (Rule.VJP, Rule.JVP) else ()
         title, leading = self.value
         check_signature(schema, fn, title, leading, optional)
 

@@ -1,7 +1,7 @@
 """Schemas: the language, argument binding, shapes, and inference from annotations."""
 
 from jdispatch.schema.binding import Binder, check_order, check_signature, split_arguments
-from jdispatch.schema.dtypes import NUMBERS, PLAIN, admit, is_key
+from jdispatch.schema.dtypes import NUMBERS, PLAIN, admit, declared, is_key
 from jdispatch.schema.inference import schema_from_function
 from jdispatch.schema.messages import describe, message
 from jdispatch.schema.model import Argument, Schema
@@ -23,6 +23,7 @@ __all__ = [
     "admit",
     "check_order",
     "check_signature",
+    "declared",
     "describe",
     "is_key",
     "message",

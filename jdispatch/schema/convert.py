@@ -1,5 +1,6 @@
 """Checks a value against a type and puts it in canonical form."""
 
+import enum
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -150,6 +151,12 @@ def _device(value: Any) -> Any:
     return value if isinstance(value, jax.Device) else _string(value)
 
 
+def _member(value: Any) -> enum.Enum:
+    if not isinstance(value, enum.Enum):
+        raise Mismatch(value, "pass a member of the enum")
+    return value
+
+
 def _anything(value: Any) -> Any:
     return value
 
@@ -163,6 +170,7 @@ _NAMED: dict[str, Converter] = {
     "NoneType": _none,
     "ScalarType": _dtype,
     "Device": _device,
+    "AnyEnumType": _member,
     **dict.fromkeys(("str", "Layout", "MemoryFormat", "QScheme"), _string),
 }
 

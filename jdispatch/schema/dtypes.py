@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdispatch.base import compat
+
 # Each family is a set of kinds, as `kind_of` spells them. The names and meanings are jaxtyping's.
 FAMILIES = {
     "Float": "f",
@@ -38,7 +40,6 @@ NUMBERS = (bool, int, float, complex)
 PLAIN = (*NUMBERS, str, np.dtype, np.generic)
 """Static values that count by value, and that their `repr` identifies."""
 JAX_ARRAYS = (jax.ShapeDtypeStruct, jax.core.Tracer, jax.Array, jax.Ref, jax.core.ShapedArray)
-_ARRAYS = (*JAX_ARRAYS, np.ndarray, np.generic)
 
 _KINDS = {
     "b": jnp.bool_,
@@ -70,10 +71,17 @@ def canonical(dtype: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
+def declared(dtype: Any) -> Any:
+    """What a program gets when it asks for `dtype` by name."""
+    return dtype if compat.allows_explicit_x64() else canonical(dtype)
+
+
 def dtype_of(value: Any) -> tuple[Any, bool]:
     """The dtype that JAX gives an array, a number or a symbolic size, and whether it is weak."""
-    if isinstance(value, _ARRAYS):
-        return canonical(value.dtype), getattr(value, "weak_type", False)
+    if isinstance(value, JAX_ARRAYS):  # It may have 64 bits though x64 is off, and keeps them.
+        return value.dtype, getattr(value, "weak_type", False)
+    if isinstance(value, np.ndarray | np.generic):
+        return canonical(value.dtype), False
     python_type = next((cls for cls in NUMBERS if isinstance(value, cls)), int)
     return canonical(python_type), python_type is not bool
 
@@ -89,7 +97,8 @@ def promote(members: Iterable[tuple[Any, bool]]) -> Any:
     """JAX's promotion of (dtype, is weak) pairs. Raises ValueError if it has none."""
     # `result_type` reads a Python type as weak, but ignores a `ShapeDtypeStruct`'s flag.
     types = (_WEAK_TYPES.get(kind_of(dtype), dtype) if weak else dtype for dtype, weak in members)
-    return jax.dtypes.result_type(*types)
+    with compat.explicit_x64_dtypes("allow"):  # These are the dtypes of arrays that exist.
+        return jax.dtypes.result_type(*types)
 
 
 def admit(name: str, dtype: Any, weak: bool) -> Any:
@@ -99,7 +108,7 @@ def admit(name: str, dtype: Any, weak: bool) -> Any:
     kind = kind_of(dtype)
     wider = _WIDER.get(kind, "") if weak else ""
     if name in DTYPES:
-        wanted = canonical(DTYPES[name])
+        wanted = dtype if dtype == DTYPES[name] else declared(DTYPES[name])
         return wanted if wanted == dtype or kind_of(wanted) in wider else None
     if kind in FAMILIES[name]:
         return dtype

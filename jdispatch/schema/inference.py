@@ -3,6 +3,7 @@
 import collections.abc
 import contextlib
 import dataclasses
+import enum
 import inspect
 import numbers
 import sys
@@ -21,7 +22,7 @@ from jdispatch.schema.literals import format_literal
 from jdispatch.schema.messages import describe
 from jdispatch.schema.model import Schema
 from jdispatch.schema.parser import parse_schema
-from jdispatch.schema.types import kind_name, required
+from jdispatch.schema.types import Type, kind_name, required
 
 _PLAIN = {
     **{cls: cls.__name__ for cls in (int, float, complex, bool, str, types.NoneType)},
@@ -38,8 +39,9 @@ _SEQUENCES = (list, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
 _NUMBERS = {"bool", "int", "float", "complex", "Scalar"}
 _SUPPORTED = (
-    'Use `jax.Array`, `Float[Array, "..."]`, `int`, `float`, `bool`, `str`, `np.dtype`, a '
-    "registered class, `X | None`, `list[X]`, `tuple[X, Y]`, `dict[str, X]`, or `Any` for a pytree"
+    'Use `jax.Array`, `Float[Array, "..."]`, `int`, `float`, `bool`, `str`, `np.dtype`, an '
+    "`Enum`, a registered class, `X | None`, `list[X]`, `tuple[X, Y]`, `dict[str, X]`, "
+    "or `Any` for a pytree"
 )
 
 
@@ -53,6 +55,10 @@ def _is_named_tuple(hint: Any) -> bool:
 
 def _is_tensor(text: str) -> bool:
     return text.partition("<")[0] in TENSOR_NAMES and text.endswith((">", "Tensor"))
+
+
+def _has_enum(type_: Type) -> bool:
+    return any(kind_name(part) == "AnyEnumType" for part in type_.walk())
 
 
 def _jaxtyping(hint: Any) -> str:
@@ -96,6 +102,8 @@ def _type_text(hint: Any, owner: type | None) -> str:
         return f"Dict({_type_text(parts[0], owner)}, {_type_text(parts[1], owner)})"
     if hasattr(origin or hint, "__jdispatch_class__"):
         return (origin or hint).__jdispatch_class__
+    if isinstance(hint, enum.EnumType):
+        return "AnyEnumType"
     if hasattr(hint, "dim_str"):
         return _jaxtyping(hint)
     if type(origin or hint).__name__ == "TypeAliasType":
@@ -175,7 +183,8 @@ class _Reader:
             text = f"Tensor<...> {parameter.name}"
         type_ = parse_schema(f"f({text}) -> ()").arguments[0].type
         try:
-            return f"{text}={format_literal(converter(type_)(default), type_)}"
+            value = converter(type_)(default)
+            return text if _has_enum(type_) else f"{text}={format_literal(value, type_)}"
         except (Mismatch, ValueError) as error:
             why = error if isinstance(error, ValueError) else f"it is not a `{type_}`"
             raise self.error(f"{label} has the default {describe(default)}, but {why}") from None
@@ -241,10 +250,10 @@ def schema_from_function(
         parts.append(spell(reader.argument, parameter, f"Any {parameter.name}"))
     returns = spell(reader.returns, signature.return_annotation, "Any")
     schema = parse_schema(f"{name}({', '.join(parts + extras)}) -> {returns}")
-    # `Any` converts nothing, so its default is the function's own object and not its spelling.
+    # The default of an `Any` or an enum is the function's own object, and not its spelling.
     arguments = tuple(
         dataclasses.replace(argument, default=signature.parameters[argument.name].default)
-        if kind_name(required(argument.type)) == "Any"
+        if kind_name(required(argument.type)) == "Any" or _has_enum(argument.type)
         else argument
         for argument in schema.arguments
     )

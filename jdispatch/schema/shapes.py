@@ -9,7 +9,7 @@ from jdispatch.errors import ShapeError
 from jdispatch.schema.binding import explain_mismatch
 from jdispatch.schema.convert import ClassResolver, Mismatch, converter
 from jdispatch.schema.dims import Arithmetic, Axis, Dim, Run, evaluate, names_in
-from jdispatch.schema.dtypes import DTYPES, admit, canonical, default_dtype, dtype_of, promote
+from jdispatch.schema.dtypes import DTYPES, admit, declared, default_dtype, dtype_of, promote
 from jdispatch.schema.messages import describe, format_shape, message
 from jdispatch.schema.model import Schema
 from jdispatch.schema.types import (
@@ -260,7 +260,7 @@ class Shapes:
 
     def _dtype(self, name: str, guess: bool = False) -> Any:
         if name in DTYPES:
-            return canonical(DTYPES[name])
+            return next(iter(self._dtypes.get(name, ())), [declared(DTYPES[name])])[0]
         members = self._dtypes.get(name)
         if name == "Tensor":
             if not guess:
@@ -292,22 +292,22 @@ class Shapes:
             raise ShapeError(message(schema, text))
         written = {position: index for index, position in schema.written.items()}
         leaves = []
-        for position, (declared, result) in enumerate(zip(returns, results)):
+        for position, (returned, result) in enumerate(zip(returns, results)):
             name = f"result {position}" if len(returns) > 1 else "the result"
-            name = f"result `{declared.name}`" if declared.name else name
+            name = f"result `{returned.name}`" if returned.name else name
             try:
-                result = converter(declared.type, resolve_class)(result)
+                result = converter(returned.type, resolve_class)(result)
             except Mismatch as mismatch:
                 # The usual hints speak to a caller.
                 mismatch.hint = "is a `return` missing?" if result is None else ""
-                if isinstance(result, tuple) and isinstance(declared.type, TensorType):
+                if isinstance(result, tuple) and isinstance(returned.type, TensorType):
                     mismatch.hint = "declare several results as `-> (Tensor, Tensor)`"
-                text = explain_mismatch(f"{name} of {source}", declared, mismatch)
+                text = explain_mismatch(f"{name} of {source}", returned, mismatch)
                 raise ShapeError(message(schema, text)) from None
             if position in written:
                 self._check_written(written[position], result, source)
             elif schema.has_shapes:
-                found = _leaves(name, declared.type, result)
+                found = _leaves(name, returned.type, result)
                 leaves += [_Leaf(f"{path} of {source}", t, item) for path, t, item in found]
         for leaf in leaves:
             self._check_result_dtype(leaf)
@@ -353,4 +353,4 @@ _FAMILY_WORDS = {
 
 
 def _dtype_words(type_: TensorType) -> str:
-    return _FAMILY_WORDS.get(type_.dtypes) or str(canonical(DTYPES[type_.dtypes]))
+    return _FAMILY_WORDS.get(type_.dtypes) or str(declared(DTYPES[type_.dtypes]))

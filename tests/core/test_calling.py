@@ -1,7 +1,9 @@
 """Defining an operator, calling it, and choosing its kernel by platform."""
 
 import inspect
+import pickle
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from checks import assert_close, normal, run_python
 from jaxtyping import Array, Float
 
 import jdispatch as jd
+from jdispatch.base import compat
 
 X = normal(2, 4)
 
@@ -240,7 +243,7 @@ def test_a_composite_expands_at_the_call(ns, scale):
     def tiled(x, times):
         return jnp.tile(scale(x, x[0]), times)
 
-    scale.register_vjp(lambda g, y, x, w, by, *, pad: (g * 7, None))
+    scale.register_vjp(lambda g, y, x, w, by, *, pad: (g * 7, 0 * w))
     assert tiled.primitive is None
     assert "tiled" not in str(jax.make_jaxpr(lambda x: tiled(x, 2))(X))
     assert (jax.grad(lambda x: tiled(x, 2).sum())(X) == 14).all()
@@ -259,3 +262,44 @@ def test_importing_is_light():
 def test_profiles_name_the_operator(ns):
     op = jd.op(f"{ns}::f(Tensor x) -> Tensor")(jnp.sin)
     assert f"{ns}::f/sin" in jax.jit(lambda x: op(x)).lower(X).compile().as_text()
+
+
+def test_named_results_pickle_with_their_names(ns):
+    op = jd.op(f"{ns}::f(Tensor x) -> (Tensor low, Tensor high)")(lambda x: (x - 1, x + 1))
+    results = pickle.loads(pickle.dumps(op(1)))
+    assert (results.low, results.high) == (0, 2) and type(results) is type(op(1))
+
+
+def test_an_attribute_may_have_the_name_of_any_of_jaxs_parameters(ns):
+    modules = "core dispatch interpreters.ad interpreters.batching interpreters.mlir"
+    functions = [
+        fn
+        for module in [*modules.split(), "interpreters.partial_eval"]
+        for fn in vars(sys.modules[f"jax._src.{module}"]).values()
+        if inspect.isfunction(fn) and fn.__code__.co_flags & inspect.CO_VARKEYWORDS
+    ]
+    names = {name for fn in functions for name in inspect.signature(fn).parameters}
+    names = sorted({*names, "self", "subfuns", "needs_grad", "trace", "name", "jaxpr"})
+    declared = ", ".join(f"int {name}" for name in names)
+    op = jd.op(f"{ns}::f(Tensor the_x, {declared}) -> Tensor")(lambda x, *ints: x * sum(ints))
+
+    def f(x):
+        return jax.lax.scan(lambda x, _: (op(x, *[1] * len(names)), None), x, length=1)[0]
+
+    assert f(1.0) == jax.vmap(jax.grad(f))(jnp.ones(1)) == len(names)
+    with jax.disable_jit():
+        assert f(1.0) == len(names)
+    assert "f[" in str(jax.make_jaxpr(f)(1.0))
+
+
+@pytest.mark.parametrize("result", ["Float<n>", "Float64<n>", "Tensor"])
+@pytest.mark.parametrize("wrap", [lambda f: f, jd.numpy_kernel])
+def test_an_explicit_float64_is_kept(ns, result, wrap):
+    op = jd.op(f"{ns}::f(Float<n> x, Float<> y) -> {result}")(wrap(lambda x, y: x + y * 2**-40))
+    op.register_vjp(lambda g, out, x, y: (g * (1 + 2**-40), None))
+    if result == "Tensor":
+        op.register_shape_rule(lambda x, y: jax.ShapeDtypeStruct(x.shape, np.float64))
+    with compat.explicit_x64_dtypes("allow"):
+        x = jnp.ones(1, jnp.float64)
+        value, slope = jax.value_and_grad(lambda x: op(x, jnp.float32(1))[0])(x)
+        assert value.item() == slope.item() == op(x, 1.0).item() == 1 + 2**-40

@@ -248,3 +248,93 @@ def test_transposing_what_is_not_linear_is_an_error(ns):
     op.register_vjp(lambda g, y, x: (g * jnp.cos(x),))
     with pytest.raises(jd.DerivativeError, match="Linear"):
         jax.linear_transpose(op, X)(X)
+
+
+def energy(ns, rule, catch_all=False):
+    """The sum of cubes, with its gradient as a saved intermediate."""
+
+    def kernel(x):
+        return (x**3).sum(), 3 * x**2
+
+    op = jd.define(f"{ns}::saving(Float<n> x) -> (Float<> total, Float<n> saved)")
+    op.register_kernel("cpu")(jd.numpy_kernel(kernel))
+    if catch_all:
+        op.register_kernel()(kernel)
+    op.register_vjp(rule)
+    return op, jd.op(f"{ns}::energy(Float<n> x) -> Float<>", composite=True)(lambda x: op(x).total)
+
+
+def ignoring(g, out, x):
+    return (g.total * out.saved,)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_result_that_the_rule_ignores_has_no_derivative(ns, wrap):
+    op, hidden = energy(ns, ignoring)
+    for first in (jax.grad, jax.jacfwd):
+        assert_close(wrap(first(hidden))(X), 3 * X**2)
+    for needing in (
+        jax.hessian(hidden),
+        jax.jacrev(jax.grad(hidden)),
+        jax.jacrev(lambda x: op(x).saved),
+        jax.jacfwd(lambda x: op(x).saved),
+    ):
+        with pytest.raises(jd.DerivativeError, match=r"`saved` is needed.*ignores its cotangent"):
+            wrap(needing)(X)
+
+
+@pytest.mark.parametrize("source", ["rule", "catch-all", "JVP rule"])
+def test_a_hessian_through_a_saved_intermediate(ns, source):
+    def whole(g, out, x):
+        return (g.total * out.saved + g.saved * 6 * x,)
+
+    op, hidden = energy(ns, whole if source == "rule" else ignoring, source == "catch-all")
+    if source == "JVP rule":
+        op.register_jvp(lambda t, out, x: (t[0] @ out.saved, 6 * x * t[0]))
+    for second in (jax.hessian(hidden), jax.jacrev(jax.grad(hidden))):
+        assert_close(jax.jit(second)(X), jnp.diag(6 * X))
+
+
+@pytest.mark.parametrize(
+    "rule", [ignoring, lambda g, out, x: (g.total * out.saved + 0 * g.saved,)], ids=["none", "zero"]
+)
+def test_opcheck_of_the_composite_finds_a_wrong_hessian(ns, rule):
+    with pytest.raises(jd.OpCheckError) as caught:
+        jd.opcheck(energy(ns, rule)[1], (X,))
+    assert [*caught.value.report.failed] == ["second derivatives against finite differences"]
+
+
+def test_a_result_that_depends_on_another_argument_is_not_ignored(ns):
+    op = jd.op(f"{ns}::f(Float<n> a, Float<n> b) -> (Float<n>, Float<n>)")(
+        jd.numpy_kernel(lambda a, b: (2 * a, 3 * b))
+    )
+    op.register_vjp(lambda g, y, a, b: (2 * g[0], 3 * g[1]))
+    assert (slope(lambda x: sum(op(x, X))) == 2).all()
+    op.register_vjp(lambda g, y, a, b: (jnp.zeros_like(a), jnp.zeros_like(b)))
+    assert (slope(lambda x: sum(op(x, X))) == 0).all()
+
+
+@pytest.mark.parametrize("derive", [slope, push])
+def test_none_from_a_rule_is_not_zero(ns, derive):
+    op = jd.op(f"{ns}::f(Float<n> a, Float<n> b) -> Float<n>")(jd.numpy_kernel(lambda a, b: a * b))
+    op.register_vjp(lambda g, y, a, b: (g * b, None))
+    assert_close(derive(lambda x: op(x, X)), X)
+    with pytest.raises(jd.DerivativeError, match=r"by `b`.*returned None.*zeros_like"):
+        derive(lambda x: op(X, x))
+    other = opaque(ns, "g", lambda x: x)
+    other.register_jvp(lambda t, y, x: None)
+    with pytest.raises(jd.DerivativeError, match="JVP rule returned None"):
+        derive(other)
+
+
+@pytest.mark.parametrize("derive", [jax.grad, jax.jacfwd])
+def test_a_jvp_rule_is_told_which_tangents_matter(ns, derive):
+    op = jd.op(f"{ns}::f(Float<> x, Float<> p) -> Float<>")(jd.numpy_kernel(lambda x, p: x**p))
+
+    @op.register_jvp
+    def _(tangents, y, x, p, *, needs_grad):
+        by_x = tangents[0] * p * y / x
+        return by_x + tangents[1] * y * jnp.log(x) if needs_grad[1] else by_x
+
+    assert derive(op)(jnp.float32(-3), jnp.float32(2)) == -6
+    assert_close(derive(op, 1)(jnp.float32(3), jnp.float32(2)), 9 * jnp.log(jnp.float32(3)))

@@ -169,3 +169,56 @@ def test_closing_over_a_tracer_is_an_error(ns, place):
 
     with pytest.raises(jd.DispatchError, match="closes over a traced value"):
         jax.jit(outer)(2.0)
+
+
+@pytest.fixture
+def counting(ns):
+    """A log, and two operators that add to it: one returns its length, and one nothing."""
+    log = []
+
+    def append(x):
+        log.append(float(x))
+
+    traits = [jd.traits.SideEffect]
+    tick = jd.op(f"{ns}::tick(Float<> x) -> Float<>", traits)(
+        jd.numpy_kernel(lambda x: append(x) or np.float32(len(log)))
+    )
+    return log, tick, jd.op(f"{ns}::note(Float<> x) -> ()", traits)(jd.numpy_kernel(append))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        jax.jit,
+        lambda f: lambda x: jax.lax.scan(lambda c, _: (f(x), None), x, length=1)[0],
+        lambda f: lambda x: jax.lax.cond(x == 0, f, lambda x: x, x),
+    ],
+)
+def test_a_differentiated_scan_makes_every_call(counting, wrap):
+    log, tick, note = counting
+
+    def step(h, _):
+        note(jnp.float32(7))
+        note(jax.lax.stop_gradient(h))
+        return h * wrap(tick)(jnp.float32(0)), None
+
+    found = jax.value_and_grad(lambda x: jax.lax.scan(step, x, length=2)[0])(jnp.float32(1))
+    jax.effects_barrier()
+    assert (found, log) == ((18, 18), [7, 1, 0, 7, 3, 0])
+
+
+def test_a_mapped_loop_makes_its_calls_only_if_all_elements_stop_together(counting):
+    log, _, note = counting
+
+    def loop(x, turns):
+        jax.lax.while_loop(lambda i: i < turns, lambda i: (note(x + i), i + 1)[1], 0)
+
+    x = jnp.array([10.0, 20.0])
+    jax.vmap(loop, (0, None))(x, 2)
+    jax.effects_barrier()
+    assert log == [10, 20, 11, 21]
+    with pytest.raises(Exception, match="batched predicate"):
+        jax.vmap(loop)(x, jnp.array([1, 2]))
+    with pytest.raises(NotImplementedError, match="vmap-of-cond"):
+        jax.vmap(lambda x: jax.lax.cond(x > 15, note, lambda x: None, x))(x)

@@ -130,7 +130,7 @@ def test_an_entry_point_loads_once_and_other_threads_wait(ns, tmp_path, monkeypa
     (tmp_path / f"{ns}-1.dist-info").mkdir()
     (tmp_path / f"{ns}-1.dist-info/METADATA").write_text(f"Name: {ns}\nVersion: 1\n")
     (tmp_path / f"{ns}-1.dist-info/entry_points.txt").write_text(
-        f"[jdispatch.api.namespaces]\n{ns} = {ns}_ops\n"
+        f"[jdispatch.namespaces]\n{ns} = {ns}_ops\n"
     )
     source = f"""
         import time

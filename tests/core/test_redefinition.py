@@ -109,3 +109,44 @@ def test_eight_threads_register_redefine_and_call(ns):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
     assert len(shared.kernels) == 33
+
+
+def with_numba(x, out):
+    out[()] = x[()] * 2
+
+
+@pytest.mark.parametrize("kind", ["jax", "numpy", "numba"])
+def test_registering_the_same_again_recompiles_nothing(ns, kind):
+    pytest.importorskip(kind)
+    traces = []
+    f = jax.jit(lambda x: traces.append(1) or jax.value_and_grad(jd.ops[f"{ns}::f"])(x))
+    for _ in range(3):
+        op = define(ns, 2)
+        kernels = {
+            "jax": lambda x: x * 2,
+            "numpy": jd.numpy_kernel(lambda x: x * 2),
+            "numba": jd.numba_kernel(with_numba),
+        }
+        op.register_kernel("cpu")(kernels[kind])
+        op.register_vjp(lambda g, y, x: (g * 8,))
+        gc.collect()
+        assert (f(jnp.float32(1)), len(traces)) == ((2, 8), 1)
+
+
+def test_the_same_code_over_other_state_is_a_change(ns):
+    op, table = define(ns, 2), [3.0]
+    f = jax.jit(op)
+
+    def kernel(x):
+        return x * table[0]
+
+    for table[0] in (3.0, 4.0):
+        op.register_kernel("cpu")(kernel)
+        assert f(1.0) == table[0]
+
+    def logging(log):
+        return lambda x: jax.pure_callback(lambda x: log.pop() * x, x, x)
+
+    for _ in range(2):
+        op.register_kernel("cpu")(logging(log := [5.0]))
+        assert (f(1.0), log) == (5, [])

@@ -234,3 +234,15 @@ def test_two_processes():
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(lambda rank: run_python(WORKER, port, rank), range(2)))
     assert all(f"shapes {[(2, 3)] * 4}" in output for output in outputs)
+
+
+def test_a_result_with_no_trait_is_sharded_like_its_operand(ns):
+    op = jd.op(f"{ns}::f(Float<n> w, Float<a b n> x) -> (Float<a b n>, Float<a>)")(
+        jd.numpy_kernel(lambda w, x: (x.cumsum(0) * w, x.sum((1, 2))))
+    )
+    mesh = mesh_of(AxisType.Explicit, AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        x = put(mesh, X, "a", None, "b")
+        last, sums = jax.lax.scan(lambda x, _: op(put(mesh, W), x), x, length=1)
+    assert (jax.typeof(last), jax.typeof(sums).sharding.spec) == (jax.typeof(x), P(None, "a"))
+    assert_close(*jax.device_get([(last, sums[0]), (X.cumsum(0) * W, X.sum((1, 2)))]))

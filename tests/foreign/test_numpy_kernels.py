@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, normal
+from checks import assert_close, normal, run_python
 
 import jdispatch as jd
 
@@ -37,9 +37,7 @@ def test_inputs_are_read_only(ns):
     fails("WRITEABLE", unary(ns, lambda x: x.setflags(write=True), "g"), X)
 
 
-@pytest.mark.parametrize(
-    "error", [ValueError("naïve\0"), KeyboardInterrupt("naïve"), SystemExit(1)]
-)
+@pytest.mark.parametrize("error", [ValueError("naïve\0"), SystemExit(1)])
 def test_an_exception_reaches_the_caller(ns, error):
     def kernel(x):
         if x[0] < 0:
@@ -49,7 +47,59 @@ def test_an_exception_reaches_the_caller(ns, error):
     op = unary(ns, kernel)
     text = f"{ns}::f: the NumPy kernel `mine` raised {type(error).__name__}: {str(error)[:5]}"
     fails(text, jax.jit(op), -jnp.ones(4))
-    assert op(jnp.ones(4)).tolist() == [1] * 4
+    for call in (op, op, op.functional):
+        with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+            call(-jnp.ones(4).block_until_ready())
+        assert caught.value.__cause__ is error
+        assert op(jnp.ones(4)).tolist() == [1] * 4
+
+
+def test_a_cause_never_leads_to_freed_memory(ns):
+    def holding(x):
+        raise ValueError(x)
+
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        unary(ns, lambda x: {}[len(x)])(X)
+    assert caught.value.__cause__.__traceback__.tb_frame.f_locals == {}
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        unary(ns, holding, "g")(X)
+    assert caught.value.__cause__ is None
+
+
+def test_ctrl_c_and_a_forked_child():
+    source = """
+        import signal
+        import jax, numpy as np
+        import jdispatch as jd
+
+        def kernel(x):
+            if x[0]:
+                signal.raise_signal(signal.SIGINT)
+            return x
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        op = jd.op("stop::f(Float<n> x) -> Float<n>")(jd.numpy_kernel(kernel))
+        jitted = jax.jit(lambda x: op(x))
+        for fn in (op, op, jitted, jitted):
+            try:
+                try:
+                    fn(np.ones(1, "f")).block_until_ready()
+                except Exception:
+                    print("swallowed")
+            except KeyboardInterrupt:
+                print("interrupted", fn(np.zeros(1, "f"))[0])
+
+        # A forked child has none of XLA's threads to wait for.
+        import os, sys, warnings
+        warnings.simplefilter("ignore")
+        op(np.zeros(10**6, "f")).block_until_ready()
+        sys.stdout.flush()
+        if not os.fork():
+            signal.alarm(120)
+            sys.exit(0)
+        print("child", os.wait()[1])
+    """
+    assert run_python(source) == "interrupted 0.0\n" * 4 + "child 0\n"
 
 
 FAST_PATH = pytest.mark.xfail(
@@ -96,13 +146,73 @@ def test_a_view_that_outlives_the_call_is_an_error(ns):
     kept.clear()
 
 
-def test_a_view_in_cyclic_garbage_is_no_error(ns):
-    def kernel(x):
-        cycle = [x]
+@pytest.mark.parametrize("grows_old", [False, True])
+def test_a_view_in_cyclic_garbage_is_no_error_and_costs_no_full_collections(ns, grows_old):
+    def kernel(x, out):
+        cycle = [x, out]
         cycle.append(cycle)
-        return x
+        if grows_old:
+            gc.collect(1)
+        out[:] = x + 1
 
-    assert_close(unary(ns, kernel)(X), X)
+    op = unary(ns, kernel)
+    assert_close(op(X), X + 1)
+    before = gc.get_stats()[2]["collections"]
+    assert_close(jax.block_until_ready([op(X) for _ in range(20)]), [X + 1] * 20)
+    assert gc.get_stats()[2]["collections"] - before <= 1
+
+
+def rebinds_late(x, out):
+    n = len(out)
+    out = x * n
+
+
+def rebinds_from_itself(x, out):
+    out = out.reshape(-1) + x
+
+
+def rebinds_inside(x, out):
+    def inner():
+        nonlocal out
+        out = x
+
+    inner()
+
+
+@pytest.mark.parametrize("kernel", [rebinds_late, rebinds_from_itself, rebinds_inside])
+def test_rebinding_the_output_is_refused(ns, kernel):
+    with pytest.raises(jd.RegistrationError, match="assigns to the name `out`"):
+        unary(ns, kernel)
+
+
+def test_an_operation_in_place_rebinds_nothing(ns):
+    def kernel(x, out):
+        out += x
+        out *= 2
+
+    assert_close(unary(ns, kernel)(X), 2 * X)
+
+
+def test_a_replaced_kernel_is_freed_once_nothing_runs_it(ns):
+    gate = threading.Event()
+
+    def adding(table):
+        return lambda x: gate.wait() and x + table[0]
+
+    def replace():
+        table = np.ones(1, np.float32)
+        return unary(ns, adding(table)), weakref.ref(table)
+
+    op, first = replace()
+    x = jnp.zeros((300, 300))
+    running = jax.jit(lambda x: op(op(x @ x)))(x)
+    _, second = replace()
+    gc.collect()
+    gate.set()
+    assert (running == 2).all() and op(X).block_until_ready() is not None
+    replace()
+    gc.collect()
+    assert first() is second() is None
 
 
 def test_written_arguments_can_be_swapped(ns):

@@ -161,3 +161,19 @@ def test_a_new_operator_recompiles_nothing(notebook):
         g.register_kernel("cpu")(lambda x: x * 4)
     """)
     assert notebook.numbers("g(1.0), jitted(1.0), len(traces)") == [4, 2, 1]
+
+
+def test_a_helper_that_is_imported(notebook):
+    module = """
+        import sys, types
+        made = sys.modules["NS_helpers"] = types.ModuleType("NS_helpers")
+        made.factor, made.TABLE = lambda: {}, jnp.array([{}])
+    """
+    notebook.run(module.format(2, 1), "from NS_helpers import factor, TABLE")
+    notebook.run(DEFINE.format("factor() * TABLE[0]"), KEEP)
+    assert notebook.numbers(CALLERS) == [2] * 4
+    notebook.run(module.format(3, 5))
+    assert notebook.run("from NS_helpers import factor\nprint(jitted(1.0))").stdout == "3.0\n"
+    assert notebook.run("from NS_helpers import *\nprint(jitted(1.0))").stdout == "15.0\n"
+    notebook.run("globals().update(factor=lambda: 4)")
+    assert notebook.numbers(CALLERS) == [20] * 4

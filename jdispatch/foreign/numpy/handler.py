@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import dataclasses
+import dis
 import functools
 import gc
 import math
@@ -12,15 +13,16 @@ import os
 import sys
 import threading
 import traceback
-import weakref
+from _thread import interrupt_main
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jdispatch.foreign import host, xla_abi
+from jdispatch.foreign import failures, host, xla_abi
 from jdispatch.foreign.host import Slot
+from jdispatch.foreign.numpy.plans import by_key as _plans
 from jdispatch.schema import NUMBERS, PLAIN, describe
 
 # The address space as one buffer: indexing it is several times faster than a ctypes struct.
@@ -50,8 +52,6 @@ _ITEM = -_BASE // 8
 # Handing the GIL to another thread costs about as much as sorting this many bytes.
 _BYTES_A_BLOCK = 1 << 19
 
-plans: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
-
 
 class _Mistake(Exception):
     """The kernel broke its side of the bargain."""
@@ -72,8 +72,6 @@ class Plan:
     fills_out: bool
     zeroed: bool
     per_block: bool
-    key: int = 0
-    """By which the handler finds it in `plans`."""
 
     def __post_init__(self) -> None:
         self._inputs = [(slot.dtype, len(slot.shape)) for slot in self.inputs]
@@ -86,6 +84,7 @@ class Plan:
         result = self.results[0] if len(self.results) == 1 else self.results
         self._out = _getter(result)
         self._is_single = isinstance(result, Slot)
+        self._copies = False
 
     @property
     def content(self) -> Any:
@@ -102,21 +101,44 @@ class Plan:
         try:
             for index in self._zeroed:
                 outputs[index].fill(0)
-            (self._run_blocks if self.per_block else self._run)(inputs, outputs)
+            if self._copies:
+                self._run_on_copies(inputs, outputs)
+            else:
+                (self._run_blocks if self.per_block else self._run)(inputs, outputs)
         except _Mistake as mistake:
             return f"{self.label} {mistake}"
         except BaseException as error:  # Whatever escaped from here would be read as success.
-            return host.failure(self.label, _describe(error))
+            inputs += outputs
+            del outputs
+            return _failure(self.label, error, inputs)
         inputs += outputs
         del outputs
-        if _any_held(inputs):
-            gc.collect()
-            if _any_held(inputs):
-                return (
-                    f"{self.label} kept one of its arrays, or a view of one, beyond the call. "
-                    "That memory is XLA's and must not be read again: keep a `.copy()` instead"
-                )
+        if _any_held(inputs) and not self._collect(inputs):
+            return (
+                f"{self.label} kept one of its arrays, or a view of one, beyond the call. "
+                "That memory is XLA's and must not be read again: keep a `.copy()` instead"
+            )
         return None
+
+    def _collect(self, views: list[Any]) -> bool:
+        """Whether only garbage held the views, as when a solver closes over one in a cycle."""
+        gc.collect(1)
+        if not _any_held(views):
+            return True
+        # The garbage has grown old. Finding that takes tens of milliseconds, so it is done once.
+        gc.collect()
+        self._copies = not _any_held(views)
+        return self._copies
+
+    def _run_on_copies(self, inputs: list[Any], outputs: list[Any]) -> None:
+        inputs = [view.copy() for view in inputs]
+        for copy in inputs:
+            copy.flags.writeable = False
+        filled = [view.copy() for view in outputs] if self.fills_out else outputs
+        (self._run_blocks if self.per_block else self._run)(inputs, filled)
+        if self.fills_out:
+            for output, copy in zip(outputs, filled):
+                output[...] = copy
 
     def _run(self, inputs: list[Any], outputs: list[Any]) -> None:
         if self._scalars:
@@ -267,6 +289,28 @@ def _any_held(views: list[Any]) -> bool:
 _UNHELD = max(map(sys.getrefcount, [np.empty(0)]))
 
 
+class _Interrupted(str):
+    """The text of a failure that Ctrl-C caused."""
+
+
+def _failure(label: str, error: BaseException, views: list[Any]) -> str:
+    """The text for XLA. The exception is kept for the caller, unless it leads to XLA's memory."""
+    text = host.failure(label, _describe(error))
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+    links, seen = [error], set()
+    while links:
+        if id(link := links.pop()) not in seen:
+            seen.add(id(link))
+            traceback.clear_frames(link.__traceback__)
+            links += filter(None, (link.__cause__, link.__context__))
+    if _any_held(views):
+        gc.collect(1)
+    if not _any_held(views):
+        failures.remember(text, error)
+    views.clear()
+    return _Interrupted(text) if isinstance(error, KeyboardInterrupt) else text
+
+
 def _describe(error: BaseException) -> str:
     """The exception's type and message, then the kernel's own frames."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
@@ -314,7 +358,30 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class _Interrupting(int):
+    """An error for XLA that, once ctypes is done with it, signals Ctrl-C again.
+
+    The signal then waits until the failed program has returned, whoever called it.
+    """
+
+    __del__ = interrupt_main
+
+
+def _uninterrupted_entry(fn: Any) -> Any:
+    """Has a pending signal raise inside `fn`'s `try`, and not as `fn` is entered.
+
+    There ctypes would swallow the exception, and XLA would go on with unwritten results. Python
+    looks for signals at a `RESUME` unless its argument says that it follows a `yield from`.
+    """
+    start = next(i.offset for i in dis.get_instructions(fn) if i.opname == "RESUME")
+    code = bytearray(fn.__code__.co_code)
+    code[start + 1] = 2
+    fn.__code__ = fn.__code__.replace(co_code=bytes(code))
+    return fn
+
+
 @xla_abi.Handler
+@_uninterrupted_entry
 def handler(frame: int) -> int | None:
     try:
         if _WORDS[(frame >> 3) + _EXTENSION] and xla_abi.is_metadata_query(frame):
@@ -325,8 +392,14 @@ def handler(frame: int) -> int | None:
             ctypes.pythonapi.PyGILState_Ensure()
             _thread.is_known = True
         attribute = _WORDS[(_WORDS[(frame >> 3) + _ATTRS] >> 3) + _ITEM]
-        plan = plans.get(_WORDS[(_WORDS[(attribute >> 3) + _VALUE] >> 3) + _ITEM])
+        plan = _plans.get(_WORDS[(_WORDS[(attribute >> 3) + _VALUE] >> 3) + _ITEM])
         problem = plan(frame) if plan else "the program's NumPy kernel is not in this process"
+        if problem is None:
+            return None
     except BaseException as error:  # Such as Ctrl-C between two of the lines above.
-        problem = host.failure("a NumPy kernel", _describe(error))
-    return xla_abi.create_error(frame, problem) if problem else None
+        problem = _failure("a NumPy kernel", error, [])
+    created = xla_abi.create_error(frame, problem)
+    is_signal = (
+        type(problem) is _Interrupted and threading.current_thread() is threading.main_thread()
+    )
+    return _Interrupting(created) if is_signal else created

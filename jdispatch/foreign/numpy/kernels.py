@@ -3,9 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import secrets
-import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,15 +15,11 @@ from jdispatch.errors import RegistrationError
 from jdispatch.foreign import host, xla_abi
 from jdispatch.foreign.host import HostCall, Slot
 from jdispatch.foreign.numpy import handler as numpy_handler
+from jdispatch.foreign.numpy import plans
 from jdispatch.foreign.numpy.handler import Plan
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.schema import Schema, check_signature, split_arguments
-
-_planning = threading.Lock()
-_in_use: weakref.WeakValueDictionary[Any, Plan] = weakref.WeakValueDictionary()
-# A program compiled ahead of time may outlive its kernel, so plans without handles are kept.
-_lasting: list[Plan] = []
 
 
 @boundary
@@ -60,6 +53,9 @@ class NumpyKernel(ForeignKernel):
     def __init__(self, function: Callable[..., Any], zeroed: bool, per_block: bool) -> None:
         self.function, self.zeroed, self.per_block = function, zeroed, per_block
         self.needs_batch = per_block
+        self.live_options = zeroed, per_block
+        """All that sets it apart besides the function, which programs call as it then is."""
+        self._leases: set[plans.Lease] = set()
 
     def check(self, schema: Schema) -> None:
         extra = ("out",) if self._fills_out(schema) else ()
@@ -98,31 +94,20 @@ class NumpyKernel(ForeignKernel):
             per_block=self.per_block,
         )
         has_handles = any(map(numpy_handler.is_handle, jax.tree.leaves(frame.arguments)))
-        plan = self._entered(plan, has_handles)
+        content = fingerprint((self._target, plan.content))
+        identity = content, id(self.function), jax.tree.structure((plan.args, plan.kwargs))
+        # With a handle, no program from another process or an earlier time may hold the key.
+        lease = plans.lease(plan, identity, None if has_handles else int(content[:15], 16))
+        if not has_handles:
+            self._leases.add(lease)
         return frame.emit(
             self._target,
             operands,
-            {"plan": np.int64(plan.key)},
+            {"plan": np.int64(lease.key)},
             zeroed=self.zeroed or not plan.fills_out,
-            keep_alive=plan if has_handles else None,
+            keep_alive=lease if has_handles else None,
+            retained=lease,
         )
-
-    def _entered(self, plan: Plan, has_handles: bool) -> Plan:
-        """The plan, or an equal one that is in use, where the handler can find it."""
-        content = fingerprint((self._target, plan.content))
-        identity = content, id(self.function), jax.tree.structure((plan.args, plan.kwargs))
-        with _planning:
-            if known := _in_use.get(identity):
-                return known
-            # With a handle, no program from another process or an earlier time may hold the key.
-            plan.key = secrets.randbits(60) if has_handles else int(content[:15], 16)
-            # Equal code may close over different objects.
-            while plan.key in numpy_handler.plans:
-                plan.key += 1
-            numpy_handler.plans[plan.key] = _in_use[identity] = plan
-            if not has_handles:
-                _lasting.append(plan)
-            return plan
 
     def _fills_out(self, schema: Schema) -> bool:
         try:

@@ -23,6 +23,8 @@ from jdispatch.inspection.opcheck.subject import (
     replaced,
 )
 from jdispatch.primitive.avals import is_inexact
+from jdispatch.primitive.call import OperatorPrimitive
+from jdispatch.primitive.tracing import equations
 from jdispatch.registry.table import Rule
 
 _LEAST_RTOL = 2e-3
@@ -49,6 +51,33 @@ def derivative_checks(subject: Subject) -> Iterator[Check]:
     yield "reverse mode against finite differences", derivatives.check_reverse
     yield "forward mode against finite differences", derivatives.check_forward
     yield "forward against reverse mode", derivatives.check_both
+    if subject.table.definition.composite and _may_save_intermediates(subject):
+        gradient = _Gradient(
+            **{f.name: getattr(subject, f.name) for f in dataclasses.fields(subject)}
+        )
+        yield "second derivatives against finite differences", Derivatives(gradient).check_second
+
+
+def _may_save_intermediates(subject: Subject) -> bool:
+    """Whether it calls an operator that has a rule and several floating-point results.
+
+    A rule that is wrong about a result that only it reads still gives right first derivatives.
+    """
+    return any(
+        isinstance(eqn.primitive, OperatorPrimitive)
+        and {Rule.JVP, Rule.VJP} & eqn.primitive.entry.read().rules.keys()
+        and len(_inexact([var.aval for var in eqn.outvars])) > 1
+        for eqn in equations(jax.make_jaxpr(subject.run)(*subject.originals))
+    )
+
+
+class _Gradient(Subject):
+    """The gradient of a fixed, random combination of the operator's results."""
+
+    def run(self, *operands: Any) -> list[Any]:
+        outputs, pull = jax.vjp(lambda *xs: _inexact(Subject.run(self, *xs)), *operands)
+        rng = np.random.default_rng(SEED)
+        return _inexact(pull([jnp.asarray(rng.uniform(0.5, 1, x.shape), x.dtype) for x in outputs]))
 
 
 class Derivatives:
@@ -68,6 +97,14 @@ class Derivatives:
     def check_reverse(self) -> None:
         self._require(self._pull)
         self._each_probe(self._reverse_agrees)
+
+    def check_second(self) -> None:
+        """For a subject that is a gradient, which may not exist at all."""
+        try:
+            jax.eval_shape(self._subject.run, *self._subject.originals)
+        except (TypeError, ValueError, NotImplementedError):
+            raise Skipped("it has no reverse mode") from None
+        self.check_reverse()
 
     def check_forward(self) -> None:
         self._require(self._push)
@@ -119,9 +156,8 @@ class Derivatives:
             mode.lower(self._point, self._outputs, self._point)
         except (TypeError, ValueError, NotImplementedError) as error:
             has_rule = {Rule.JVP, Rule.VJP} & self._subject.table.rules.keys()
-            if isinstance(error, DerivativeError) or not (
-                has_rule or isinstance(error, DispatchError)
-            ):
+            is_absent = type(error) is DerivativeError  # And not left out of a rule.
+            if is_absent or not (has_rule or isinstance(error, DispatchError)):
                 raise Skipped(str(error).partition("\n")[0]) from None
             raise Failed(f"{type(error).__name__}: {error}") from error
 

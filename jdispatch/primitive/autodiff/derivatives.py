@@ -14,6 +14,7 @@ from jdispatch.base import compat
 from jdispatch.errors import DerivativeError
 from jdispatch.primitive import avals, carrier
 from jdispatch.primitive.abstract import infer
+from jdispatch.primitive.autodiff import omissions
 from jdispatch.primitive.autodiff.linear_map import (
     Direction,
     Fn,
@@ -21,7 +22,7 @@ from jdispatch.primitive.autodiff.linear_map import (
     jvp_where_perturbed,
     nonzero,
 )
-from jdispatch.primitive.autodiff.rules import Derivative
+from jdispatch.primitive.autodiff.rules import Derivative, IncompleteRuleError
 from jdispatch.primitive.autodiff.smoothness import is_differentiable, is_reversible
 from jdispatch.primitive.call import CALL, Call
 from jdispatch.primitive.sharding.varying import inline
@@ -65,15 +66,26 @@ def _jvp(call: Call, primals: list[Any], tangents: list[Any]) -> tuple[list[Any]
         return _jvp_of_catch_all(derivative, primals, tangents)
     results = call.bind(*primals)
     point, given = [*primals, *results], [tangents[index] for index in moving]
+    linear = None
     if Rule.VJP in table.rules:
-        linear, kept = _linear_map(call, types, moving)
+        try:
+            linear, kept, omitted = _linear_map(call, types, moving)
+        except IncompleteRuleError:
+            if Rule.JVP not in table.rules:
+                raise
+    if linear:
         pushed = linear([point[index] for index in kept], given)
+        pushed = [None if index in omitted else t for index, t in enumerate(pushed)]
     elif Rule.JVP in table.rules:
         pushed = derivative.by_jvp_rule(point, given)
     elif _linear_operands(derivative):
         pushed = _by_linearity(derivative, point, given)
     else:
         raise _no_derivative(call, "it has no derivative rule and no catch-all that JAX can trace")
+    for position, tangent in enumerate(pushed):
+        if tangent is None:
+            linear = _omitted_map(call, types, moving, position)
+            (pushed[position],) = linear(point[: linear.residual_count], given)
     by_result = dict(zip(derivative.outputs, pushed))
     return results, [by_result.get(index) for index in range(len(results))]
 
@@ -206,8 +218,9 @@ def _by_linearity(derivative: Derivative, point: Sequence[Any], tangents: Any) -
 @compat.cache
 def _linear_map(
     call: Call, types: tuple[ShapedArray, ...], moving: tuple[int, ...]
-) -> tuple[LinearMap, list[int]]:
-    """The derivative of an operator with a VJP rule, and the parts of the point that it reads."""
+) -> tuple[LinearMap, list[int], set[int]]:
+    """The derivative of an operator with a VJP rule, the parts of the point that it reads, and the
+    positions among the outputs for which it does not hold."""
     table = call.entry.read()
     derivative = Derivative(call, table, types, infer(call, types), moving)
     point = [*types, *derivative.inferred.avals]
@@ -232,7 +245,7 @@ def _linear_map(
     push: Fn | None = None
     smooth_push: Fn | None = None
     if Rule.JVP in table.rules:
-        push = derivative.by_jvp_rule
+        push = functools.partial(omissions.push_or_zeros, derivative)
         smooth_push = push if is_differentiable(traced("the JVP rule", push, inputs)[0]) else None
     elif len(linear_operands) == 1:
         push = smooth_push = functools.partial(_by_linearity, derivative)
@@ -266,4 +279,46 @@ def _linear_map(
     forward = Direction(f"{name}.jvp", push, smooth_push or push, outputs)
     backward = Direction(f"{name}.vjp", pull, smooth_pull or pull, inputs, smooth_pull is not pull)
     directions = forward.mapped(on_residuals, outputs), backward.mapped(on_residuals, inputs)
-    return LinearMap(*directions, len(kept)), kept
+    omitted = omissions.of_vjp_rule(derivative) | omissions.of_jvp_rule(derivative)
+    return LinearMap(*directions, len(kept)), kept, omitted
+
+
+@compat.cache
+def _omitted_map(
+    call: Call, types: tuple[ShapedArray, ...], moving: tuple[int, ...], position: int
+) -> LinearMap:
+    """The derivative of one output that a rule leaves out, by whatever else can give it.
+
+    If nothing can, the map raises when it is lowered or transposed, which is when it is needed.
+    """
+    table = call.entry.read()
+    derivative = Derivative(call, table, types, infer(call, types), moving)
+    inputs, outputs = derivative.input_types, derivative.output_types
+    whole_push: Fn | None = None
+    whole_pull: Fn | None = None
+    if Rule.JVP in table.rules and position not in omissions.of_jvp_rule(derivative):
+        whole_push = functools.partial(omissions.push_or_zeros, derivative)
+    elif _has_smooth_catch_all(derivative):
+        whole_push = functools.partial(_push_catch_all, derivative)
+    if Rule.VJP in table.rules and position not in omissions.of_vjp_rule(derivative):
+        whole_pull = derivative.by_vjp_rule
+        whole_push = whole_push or _transposed(whole_pull, outputs)
+
+    def push(point: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        if whole_push is None:
+            raise omissions.error(derivative, position)
+        return [whole_push(point, tangents)[position]]
+
+    def pull(point: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        if whole_pull is None:
+            return _transposed(push, inputs)(point, cotangents)
+        padded = [ad.zeros_like_aval(aval) for aval in outputs]
+        padded[position : position + 1] = cotangents
+        return whole_pull(point, padded)
+
+    name = call.entry.name
+    return LinearMap(
+        Direction(f"{name}.jvp", push, push, (outputs[position],)),
+        Direction(f"{name}.vjp", pull, pull, inputs),
+        len(types) + len(derivative.inferred.avals) if whole_push else 0,
+    )

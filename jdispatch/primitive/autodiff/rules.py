@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jdispatch.errors import ShapeError
+from jdispatch.errors import DerivativeError, ShapeError
 from jdispatch.primitive import avals
 from jdispatch.primitive.abstract import Inferred
 from jdispatch.primitive.call import Call
@@ -20,6 +20,10 @@ from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import pack, unpack
 from jdispatch.registry.table import Rule, Table
 from jdispatch.schema import Role, describe, message
+
+
+class IncompleteRuleError(DerivativeError):
+    """A rule leaves out a derivative that is needed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Derivative:
         return tuple(self.inferred.avals[index] for index in self.outputs)
 
     def by_jvp_rule(self, point: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        """`None` for each result that the rule gives no tangent."""
         given = dict(zip(self.moving, tangents))
         flat = [
             given[i] if i in given else ad.zeros_like_aval(a) if avals.is_inexact(a) else None
@@ -62,16 +67,30 @@ class Derivative:
         return [self._checked(Rule.JVP, *found[i], self.inferred.avals[i]) for i in self.outputs]
 
     def by_vjp_rule(self, point: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        found = self.named_gradients(point, cotangents)
+        for name, gradient in found:
+            if gradient is None:
+                text = (
+                    f"can't be differentiated by {name}: the VJP rule returned None for it. If "
+                    "that derivative is zero, return `jnp.zeros_like(...)`; if it is not wanted, "
+                    "pass the argument through `jax.lax.stop_gradient`"
+                )
+                raise IncompleteRuleError(message(self.table.schema, text))
+        return [gradient for _, gradient in found]
+
+    def named_gradients(
+        self, point: Sequence[Any], cotangents: Sequence[Any]
+    ) -> list[tuple[str, Any]]:
+        """For each moving operand, its argument's name and what the VJP rule gives, or `None`."""
         given = dict(zip(self.outputs, cotangents))
         flat = [
             given[i] if i in given else np.zeros(aval.shape, jax.dtypes.float0)
             for i, aval in enumerate(self.inferred.avals)
         ]
-        entries, owners, keywords = self._entries(), self.call.arguments.owners(), {}
-        if "needs_grad" in inspect.signature(self.table.rules[Rule.VJP]).parameters:
-            wanted = {owners[index] for index in self.moving}
-            keywords["needs_grad"] = tuple(entry in wanted for entry in entries)
-        returned = self._apply(Rule.VJP, point, pack(self.inferred.results.fill(flat)), **keywords)
+        entries = self._entries()
+        returned = self._apply(
+            Rule.VJP, point, pack(self.table.schema, self.inferred.results.fill(flat))
+        )
         names = [f"`{argument.name}`" for argument in self.table.schema.arguments]
         names += [f"argument {i}" for i in range(len(names), len(self.call.arguments.trees))]
         if not isinstance(returned, tuple | list) or len(returned) != len(entries):
@@ -81,7 +100,9 @@ class Derivative:
             )
             raise ShapeError(message(self.table.schema, text))
         found = self._flatten(Rule.VJP, self.call.arguments, dict(zip(entries, returned)), names)
-        return [self._checked(Rule.VJP, *found[i], self.operands[i]) for i in self.moving]
+        return [
+            (found[i][0], self._checked(Rule.VJP, *found[i], self.operands[i])) for i in self.moving
+        ]
 
     def _entries(self) -> list[int]:
         """The arguments that have an entry among tangents: tensors, scalars and pytrees."""
@@ -94,11 +115,16 @@ class Derivative:
             or (index < len(roles) and roles[index] is not Role.ATTRIBUTE and tree.node_data())
         ]
 
-    def _apply(self, rule: Rule, point: Sequence[Any], first: Any, **keywords: Any) -> Any:
-        count = len(self.operands)
+    def _apply(self, rule: Rule, point: Sequence[Any], first: Any) -> Any:
+        count, schema, keywords = len(self.operands), self.table.schema, {}
+        is_asked = "needs_grad" in inspect.signature(self.table.rules[rule]).parameters
+        if is_asked and "needs_grad" not in schema.signature.parameters:
+            owners = self.call.arguments.owners()
+            wanted = {owners[index] for index in self.moving}
+            keywords["needs_grad"] = tuple(entry in wanted for entry in self._entries())
 
         def run(point: Sequence[Any], leaves: Sequence[Any]) -> Any:
-            output = pack(self.inferred.results.fill(point[count:]))
+            output = pack(schema, self.inferred.results.fill(point[count:]))
             (given,) = layout.fill(leaves)
             returned = self.call.apply(
                 self.table.rules[rule], point[:count], given, output, **keywords
@@ -124,7 +150,7 @@ class Derivative:
 
     def _checked(self, rule: Rule, name: str, value: Any, aval: ShapedArray) -> Any:
         if value is None or getattr(value, "dtype", None) == jax.dtypes.float0:
-            return ad.zeros_like_aval(aval)
+            return None
         is_array = isinstance(value, jax.Array | np.ndarray | np.number | int | float | complex)
         if not is_array or jnp.shape(value) != aval.shape:
             text = f"the {rule} returned {describe(value)} for {name}, which is {describe(aval)}"
