@@ -28,6 +28,7 @@ from jdispatch.foreign import (
     cpp_kernel,
     cuda_kernel,
     ffi_kernel,
+    interpret,
     numba_helper,
     numba_kernel,
     numpy_kernel,
@@ -87,6 +88,7 @@ __all__ = [  # noqa: RUF022
     "cpp_kernel",
     "cuda_kernel",
     "ffi_kernel",
+    "interpret",
     # Choosing and checking
     "use_kernel",
     "explain",

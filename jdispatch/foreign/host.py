@@ -124,7 +124,14 @@ class HostCall:
         if call.poison and not zeroed:
             poison(buffers, aliases, results)
         custom = CustomCall(
-            target, results, attributes, aliases, call.ordered, keep_alive, retained
+            target,
+            results,
+            attributes,
+            aliases,
+            call.ordered,
+            keep_alive,
+            retained,
+            call.profile_name,
         )
         values = custom(*buffers)
         for index in summed:

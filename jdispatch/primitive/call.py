@@ -32,6 +32,7 @@ _FLAGS = (
     jax.numpy_dtype_promotion,
     jax.numpy_rank_promotion,
     compat.explicit_x64_dtypes,
+    contexts.interpreting,
 )
 # JAX passes an equation's parameters by keyword to functions that have these of their own.
 _RESERVED = frozenset({

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jdispatch.base import compat
@@ -30,6 +31,8 @@ class CustomCall:
     to the persistent cache."""
     retained: Any = None
     """Lives as long as the executable, or for good if the program is exported."""
+    name: str = "custom_call"
+    """What a profile calls it."""
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
         return custom_call_p.bind(*operands, call=self)
@@ -53,6 +56,15 @@ def _abstract_eval(*operands: Any, call: CustomCall) -> tuple[list[Any], set[Any
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: CustomCall) -> Sequence[Any]:
     if call.ordered and (devices := compat.automatic_devices(ctx)) > 1:
         return _lower_on_one_device(ctx, operands, call, devices)
+    # XLA names an instruction after its location, which JAX spells as a kind around a name.
+    name = ir.Location.name(call.name.replace("::", ".").replace("/", "."))
+    with ir.Location.name(f"{custom_call_p.name}:", childLoc=name):
+        return _lower_call(ctx, operands, call)
+
+
+def _lower_call(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: CustomCall
+) -> Sequence[Any]:
     if call.keep_alive is not None:
         # Unlike a plain keepalive, a host callback outlives a run whose executable was dropped.
         ctx.module_context.add_host_callback(call.keep_alive)

@@ -24,7 +24,7 @@ from jdispatch.schema import Role, Schema, describe, message
 
 FOREIGN_CALLS = frozenset({custom_call_p.name, "ffi_call"})
 CALLBACKS = frozenset({"pure_callback", "io_callback", "buffer_callback"})
-OPAQUE = FOREIGN_CALLS | CALLBACKS | {"pallas_call"}
+OPAQUE = FOREIGN_CALLS | CALLBACKS | {"pallas_call", "mpmd_map", "core_map"}
 """The names of the primitives that JAX and XLA can't look into."""
 
 

@@ -15,6 +15,9 @@ autocast_dtype = jax.make_user_context(None)
 poison = jax.make_user_context(False)
 """Whether outputs that a foreign kernel asked not to have zeroed arrive full of garbage."""
 
+interpreting = jax.make_user_context(False)
+"""Whether Numba kernels run as Python."""
+
 inspecting = jax.make_user_context(False)
 """Whether the trace is made to be read, so that every operator call must stay in it."""
 

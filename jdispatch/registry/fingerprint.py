@@ -1,10 +1,12 @@
 """Digests of what a callable would compute, equal in every process and wherever its code stands.
 
 A digest covers bytecode, defaults, closure values, and the globals, helpers and classes that these
-reach. It stops at installed libraries, which count by name and version.
+reach. It stops at installed libraries, which count by name and version. So it can miss a change:
+it names and compares things, and never decides alone whether machine code is reused.
 """
 
 import collections
+import contextlib
 import copyreg
 import ctypes
 import dis
@@ -40,10 +42,10 @@ def fingerprint(fn: Any) -> str:
 
     An object with a `__jdispatch_fingerprint__()` method is represented by what that returns.
     """
-    return _Walk(fn).digest()
+    return Walk(fn).digest()
 
 
-class _Walk:
+class Walk:
     """Feeds everything reachable from one value to a hash, breadth first."""
 
     def __init__(self, root: Any) -> None:
@@ -98,13 +100,13 @@ class _Walk:
         if not self._found_function or hasattr(fn, "__jdispatch_helper__"):
             self._read.add(_package(module))
         self._found_function = True
-        captured = [_contents(cell) for cell in fn.__closure__ or ()]
+        cells = captured(fn).values()
         if self._is_library(module):
             # A library's wrapper, such as the result of `jax.vmap`, may hold the user's function.
-            return f"{_release(module)} {fn.__code__.co_qualname}", filter(callable, captured)
+            return f"{_release(module)} {fn.__code__.co_qualname}", filter(callable, cells)
         return "function", (
             fn.__code__, fn.__defaults__, fn.__kwdefaults__, getattr(fn, "__jdispatch_helper__", 0),
-            *captured, *_reached(fn), *numba_overloads(fn),
+            *cells, *reached(fn),
         )  # fmt: skip
 
     def _class(self, cls: type) -> tuple[str, Iterable[Any]]:
@@ -112,8 +114,10 @@ class _Walk:
             return f"{_release(cls.__module__)} {cls.__qualname__}", ()
         if _package(type(cls).__module__) == "numba" and "class_type" in vars(cls):
             return f"jitclass {vars(cls)['class_type'].struct}", cls.__bases__
-        members = [item for item in vars(cls).items() if item[0] not in _CLASS_NOISE]
-        return f"class {cls.__name__}", (cls.__bases__, *members)
+        return f"class {cls.__name__}", (cls.__bases__, *self._members(cls))
+
+    def _members(self, cls: type) -> list[tuple[str, Any]]:
+        return [item for item in vars(cls).items() if item[0] not in _CLASS_NOISE]
 
     def _instance(self, value: Any) -> tuple[str, Iterable[Any]]:
         kind = type(value)
@@ -159,10 +163,10 @@ class _Walk:
         package = _package(module)
         if package in ("jax", "jaxlib", "numpy", "numba", "jdispatch"):
             return True
-        return package not in self._read and _is_installed(package)
+        return package not in self._read and is_installed(package)
 
 
-class Reach(_Walk):
+class Reach(Walk):
     """A walk that keeps to code and plain constants, so it is quick whatever data is in scope."""
 
     def __init__(self, root: Any) -> None:
@@ -205,11 +209,13 @@ def _own_fingerprint(value: Any) -> Any:
         active.remove(id(value))
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return "empty cell"
+def captured(fn: types.FunctionType) -> dict[str, Any]:
+    """The variables that `fn` closes over, if they have a value yet."""
+    values = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            values[name] = cell.cell_contents
+    return values
 
 
 def _package(module: str) -> str:
@@ -220,7 +226,9 @@ def _release(module: str) -> str:
     return f"{module} {getattr(sys.modules.get(_package(module)), '__version__', '')}"
 
 
-def _is_installed(package: str) -> bool:
+def is_installed(module: str) -> bool:
+    """Whether the module is of the standard library or of an installed package."""
+    package = _package(module)
     if package in sys.builtin_module_names:
         return True
     file = getattr(sys.modules.get(package), "__file__", None) or ""
@@ -234,7 +242,7 @@ def _code_digest(code: types.CodeType) -> str:
     names = code.co_names, code.co_varnames, code.co_freevars
     flags = code.co_flags & ~0x10  # Whether the function is nested changes nothing.
     body = code.co_code, code.co_exceptiontable, code.co_consts
-    return _Walk((sys.implementation.cache_tag, arity, names, flags, body)).digest()
+    return Walk((sys.implementation.cache_tag, arity, names, flags, body)).digest()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -254,27 +262,14 @@ def dotted_names(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
     return tuple(dict.fromkeys([*map(tuple, chains), *(c for names in inner for c in names)]))
 
 
-def _reached(fn: types.FunctionType) -> Iterator[Any]:
+def reached(fn: types.FunctionType) -> Iterator[Any]:
     """The globals that `fn` names, followed through modules."""
-    captured = dict(zip(fn.__code__.co_freevars, map(_contents, fn.__closure__ or ())))
-    scope = collections.ChainMap(captured, fn.__globals__)
+    scope = collections.ChainMap(captured(fn), fn.__globals__)
     for first, *attributes in dotted_names(fn.__code__):
         value = scope.get(first)
         while attributes and isinstance(value, types.ModuleType):
             value = getattr(value, attributes.pop(0), None)
         yield value
-        if isinstance(value, types.ModuleType) and not _is_installed(_package(value.__name__)):
+        if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
             # The module goes by another name from here on, so any attribute may be meant.
             yield [vars(value).get(name) for name in fn.__code__.co_names]
-
-
-def numba_overloads(fn: types.FunctionType) -> list[Any]:
-    """What `numba.extending.overload` compiles in place of `fn`."""
-    templates = sys.modules.get("numba.core.typing.templates")
-    registered = templates.builtin_registry.globals if templates else ()
-    return [
-        getattr(template, "_overload_func", None)
-        for target, kind in registered
-        if target is fn
-        for template in kind.templates
-    ]

@@ -39,6 +39,10 @@ class KernelCall:
     poison: bool
     """Whether outputs that are normally left uninitialized must arrive full of garbage."""
 
+    @property
+    def profile_name(self) -> str:
+        return f"{self.schema.full_name}.{self.kernel_name}"
+
 
 class ForeignKernel(abc.ABC):
     """A kernel that XLA calls as an opaque function."""
@@ -58,7 +62,11 @@ class ForeignKernel(abc.ABC):
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """A digest of the kernel's code and options, equal in every process."""
+        """A digest of the kernel's code and options as they are now."""
+
+    def lasting_fingerprint(self) -> str:
+        """As `fingerprint`, but equal in every process, even if it must leave something out."""
+        return self.fingerprint()
 
     @abc.abstractmethod
     def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:

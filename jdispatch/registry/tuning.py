@@ -16,10 +16,11 @@ from typing import Any
 import jax
 
 from jdispatch.base.cache_dir import cache_dir
+from jdispatch.base.machine import processor
+from jdispatch.registry import contexts
 from jdispatch.registry.fingerprint import fingerprint
-from jdispatch.registry.foreign_kernel import KernelCall
+from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.registry.kernel import Kernel
-from jdispatch.registry.table import code_digest
 from jdispatch.schema import PLAIN, describe
 
 VERSION = 1
@@ -75,6 +76,8 @@ class Store:
     def save(self, key: Key, outcome: Outcome) -> None:
         """Merges one outcome into the file."""
         self._take({key: outcome})
+        if contexts.interpreting.value:  # Times taken in Python say nothing to other processes.
+            return
         try:
             with self._locked():
                 self._write({**self._read_or_set_aside(), key: outcome})
@@ -161,7 +164,7 @@ def key_of(call: KernelCall, eligible: Sequence[Kernel]) -> Key | None:
         return None
     device = ", ".join(sorted({device.device_kind for device in devices}))
     if call.platform == "cpu":
-        device += f" {platform.machine()} x{os.cpu_count()}"
+        device += f" {platform.machine()} {processor()} x{os.cpu_count()}"
     code = [(kernel.name, kernel.opt_in, _digest(kernel)) for kernel in eligible]
     return Key(device, call.schema.full_name, _arguments(call), fingerprint(code)[:32])
 
@@ -169,7 +172,10 @@ def key_of(call: KernelCall, eligible: Sequence[Kernel]) -> Key | None:
 def _digest(kernel: Kernel) -> str:
     """Taken once: a kernel that counts its calls, or fills a cache, has not been edited."""
     if kernel not in _digests:
-        _digests[kernel] = code_digest(kernel.fn)
+        fn = kernel.fn
+        _digests[kernel] = (
+            fn.lasting_fingerprint() if isinstance(fn, ForeignKernel) else fingerprint(fn)
+        )
     return _digests[kernel]
 
 

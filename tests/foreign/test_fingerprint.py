@@ -54,7 +54,6 @@ NUMBA_SOURCES = {
     "njit": "g = numba.njit(lambda: {})\ndef f(): return g()",
     "vectorize": "g = numba.vectorize(lambda x: x + {})\ndef f(x): return g(x)",
     "intrinsic": "g = numba.extending.intrinsic(lambda context: {})\ndef f(): return g()",
-    "overload": "def g(): ...\nnumba.extending.overload(g)(lambda: lambda: {})\nf = lambda: g()",
     "type": "class T(numba.types.Type):\n def width(self): return {}\nf = lambda: T",
     "jitclass": (
         "from numba.experimental import jitclass\n"

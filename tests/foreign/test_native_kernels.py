@@ -8,10 +8,12 @@ import threading
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from checks import assert_close, normal
 
 import jdispatch as jd
+from jdispatch.foreign import xla_abi
 from jdispatch.foreign.native import build as native_build
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
@@ -42,6 +44,7 @@ ffi::Error RunEcho(ffi::RemainingArgs arrays, Out out, ffi::Dictionary all) {
   *o++ = all.get<ffi::Span<const double>>("weights").value().size();
   *o++ = all.get<ffi::Span<const uint8_t>>("mask").value()[1];
   *o++ = all.contains("absent");
+  *o++ = all.get<ffi::Span<const uint8_t>>("none").has_value();
   return ffi::Error::Success();
 }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(Echo, RunEcho, ffi::Ffi::Bind().RemainingArgs().Ret<In>().Attrs());
@@ -147,11 +150,12 @@ def test_a_handler_with_side_effects_sees_no_token(ns, library, form):
 def test_attributes_come_by_name(ns, library):
     schema = (
         f"{ns}::echo(Tensor[] xs, Tensor? bias, Scalar alpha, int count, bool flag, str mode, "
-        "ScalarType dtype, int[] sizes, float[] weights, bool[2] mask, int? absent) -> Float32<9>"
+        "ScalarType dtype, int[] sizes, float[] weights, bool[2] mask, int? absent, "
+        "bool[] none=[]) -> Float32<10>"
     )
     op = operator(schema, jd.ffi_kernel(library, "Echo"))
     result = op([X, X], None, 2.0, 7, True, "sum", jnp.int16, [4, 5], [], [False, True], None)
-    assert result.tolist() == [3, 7, 1, 1, 1, 5, 0, 1, 0]
+    assert result.tolist() == [3, 7, 1, 1, 1, 5, 0, 1, 0, 1]
 
 
 def test_a_written_argument_is_aliased(ns, library):
@@ -200,6 +204,60 @@ def test_a_file_its_headers_and_flags_all_count(ns, tmp_path):
             jd.cpp_kernel(str(source), "Constant", flags=[f"-DEXTRA={extra}"])
         )
         assert op() == base + extra
+
+
+def test_a_header_counts_however_the_compiler_finds_it(ns, tmp_path, monkeypatch):
+    near, far = tmp_path / "a $ #1", tmp_path / "b"
+    monkeypatch.setenv("CPATH", f"{near}:{far}")
+    source = "#define NAME <value.h>\n#include NAME\n" + CONSTANT
+    op = jd.define(f"{ns}::constant() -> Float32<>")
+    for folder, value in [(far, 300), (near, 400), (near, 500)]:
+        folder.mkdir(exist_ok=True)
+        (folder / "value.h").write_text(f"#define VALUE {value}\n")
+        kernel = jd.cpp_kernel(source, "Constant")
+        op.register_kernel("cpu")(kernel)
+        assert op() == value
+        assert kernel.fingerprint() == jd.cpp_kernel(source, "Constant").fingerprint()
+
+
+def test_a_static_library_counts(tmp_path):
+    def digest(content):
+        (tmp_path / "libmine.a").write_text(content)
+        return jd.cpp_kernel("", "F", flags=["-L", tmp_path, "-lmine"]).fingerprint()
+
+    assert digest("a") == digest("a") != digest("b")
+
+
+def test_fast_math_leaves_the_denormals_of_the_process_alone():
+    native_build.Source(native_build.CPP, "int f() { return 0; }", ("-ffast-math",)).library("test")
+    assert (np.array([1e-40], np.float32) * 2).view(np.int32) > 0
+
+
+def test_a_slow_compilation_says_what_it_is(ns, monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("JDISPATCH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("jdispatch.foreign.artifacts._PATIENCE_SECONDS", 0)
+    assert constant(ns, jd.cpp_kernel(CONSTANT.replace("VALUE", "600"), "Constant"))() == 600
+    assert f"compiling {ns}::constant: the C++ kernel `mine`" in capsys.readouterr().err
+
+
+def test_no_stage_sees_the_token(ns):
+    seen = {}
+
+    def noting(stage):
+        @xla_abi.Handler
+        def handler(frame):
+            if xla_abi.is_metadata_query(frame):
+                return xla_abi.answer_metadata_query(frame)
+            call = xla_abi.CallFrame.from_address(frame)
+            seen[stage] = call.args.size, call.rets.size
+
+        return handler
+
+    kernel = jd.ffi_kernel({stage: noting(stage) for stage in ("prepare", "initialize", "execute")})
+    op = operator(f"{ns}::f(Tensor x) -> ()", kernel, traits=[jd.traits.SideEffect])
+    op(X)
+    jax.effects_barrier()
+    assert set(seen.values()) == {(1, 0)}
 
 
 def test_builds_share_the_cache_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Numba kernels: rows, tasks, helpers, options and errors."""
 
+import contextlib
 import ctypes
 import re
 import types
@@ -153,6 +154,67 @@ def test_an_exception_reaches_the_caller(ns, rows):
         with pytest.raises(jax.errors.JaxRuntimeError, match=label + text):
             op(x).block_until_ready()
     assert op(ones).sum() == rows
+
+
+def test_a_kernel_that_raises_frees_its_scratch_arrays(ns):
+    @jd.numba_helper
+    def fail(scratch):
+        raise ValueError(len(np.empty(3 * len(scratch))))
+
+    def kernel(x, out):
+        scratch = np.empty(1 << 20)
+        scratch[0] = scratch[1] = x[0] + np.empty(1).ctypes.data % 32
+        if scratch[1] < 0:
+            fail(scratch)
+        out[0] = scratch[0]
+
+    def allocated():
+        usage = mallinfo()
+        return usage.sizes[4] + usage.sizes[7]  # In maps of their own, and in the heap.
+
+    class Usage(ctypes.Structure):
+        _fields_ = (("sizes", ctypes.c_size_t * 10),)
+
+    if not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        pytest.skip("needs glibc")
+    mallinfo.restype = Usage
+    op = operator(ns, UNARY, jd.numba_kernel(kernel))
+    assert op(np.ones(1, np.float32)) == 1
+    before = allocated()
+    for _ in range(10):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="3145728"):
+            op(-np.ones(1, np.float32)).block_until_ready()
+    assert allocated() - before < 8 << 20
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, jd.interpret])
+def test_long_lists(ns, mode):
+    @jd.numba_kernel(per_row=True)
+    def kernel(xs, weights, total, scaled):
+        for i, x in enumerate(xs):
+            total[0] += x[0]
+            scaled[i][0] += x[0] * weights[i]
+
+    schema = "(Int<*b n>[] xs, int[] weights) -> (Int<*b n>, Int<*b n>[])"
+    op = operator(ns, schema, kernel)
+    op.register_shape_rule(lambda xs, weights: (xs[0], xs))
+    xs = [np.full((2, 1), i, np.int32) + np.int32([[0], [1]]) for i in range(300)]
+    with mode():
+        total, scaled = op(xs, list(range(5, 305)))
+    np.testing.assert_array_equal(total, sum(xs))
+    np.testing.assert_array_equal(scaled, [x * (i + 5) for i, x in enumerate(xs)])
+
+
+def test_a_long_list_of_unlike_tensors_is_refused(ns):
+    op = operator(ns, "(Tensor[] xs) -> Float32<>", jd.numba_kernel(lambda xs, out: None), None)
+    with pytest.raises(jd.KernelNotFoundError, match="301 separate values"):
+        op([np.ones(1, np.float32), np.ones(1, np.int32)] * 150)
+
+
+def test_a_profile_names_the_operator_and_the_kernel(ns):
+    schema = "(Float<*#b n> x, Float<*#b n> y, Float<> scale) -> (Float<*b>, Float<*b n>)"
+    program = jax.jit(operator(ns, schema, project)).lower(X, X, 3.0).compile()
+    assert re.search(rf"%{ns}.f.mine\S* = .* custom-call", program.as_text())
 
 
 def test_division_by_zero_is_as_in_jax(ns):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from checks import run_python
 
 import jdispatch as jd
 from jdispatch.foreign import artifacts
+from jdispatch.foreign.numba import installation
 
 
 def increment(x, out):
@@ -155,25 +157,45 @@ def test_a_cache_that_cannot_be_written_stops_nothing(ns, tmp_path, monkeypatch)
     assert op() == 8128
 
 
-def test_without_numba_its_kernels_are_passed_over(ns, monkeypatch):
-    monkeypatch.setattr("jdispatch.foreign.numba.kernels._has_numba", lambda: False)
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [("__version__ = '0.61.2'", "0.61.2 is too old"), ("1 / 0", "fails to import (ZeroDiv")],
+)
+def test_a_numba_that_does_not_work_is_passed_over(ns, monkeypatch, tmp_path, source, reason):
+    pytest.importorskip("numba")
     op = jd.op(f"{ns}::f(Float<n> x) -> Float<n>")(lambda x: x + 5)
-    op.register_kernel("cpu")(jd.numba_kernel(increment))
+    op.register_kernel("cpu", name="numba")(jd.numba_kernel(increment))
+    (tmp_path / "numba.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "numba")
+    for name in ("problem", "identity"):
+        monkeypatch.setattr(installation, name, getattr(installation, name).__wrapped__)
     assert op(jnp.zeros(1)) == 5
+    assert reason in jd.explain(op, jnp.zeros(1)).calls[0].rejected["numba"]
+
+
+def test_a_user_with_no_home(ns, monkeypatch):
+    for name in ("JDISPATCH_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.path.expanduser", lambda path: path)
+    artifacts.store("kind", "a", b"code")
+    assert artifacts.load("kind", "a") is None
+    assert jd.op(f"{ns}::f(Float<n> x) -> Float<n>")(lambda x: x + 5)(jnp.zeros(1)) == 5
 
 
 def test_the_shipped_kernels_have_the_same_digests_in_every_process():
     pytest.importorskip("numba")
     source = """
-        import importlib, pkgutil
+        import importlib, inspect, pkgutil
         import jdispatch_kernels
-        from jdispatch.registry.fingerprint import fingerprint
+        from jdispatch.foreign.numba.record import record
 
         for found in pkgutil.walk_packages(jdispatch_kernels.__path__, "jdispatch_kernels."):
             if found.name.endswith("_numba") or ".cpu" in found.name:
                 for name, value in vars(importlib.import_module(found.name)).items():
                     if getattr(value, "__module__", None) == found.name and name[0] != "_":
-                        print(found.name, name, fingerprint(value))
+                        if inspect.isfunction(value):
+                            print(found.name, name, record(value, {}).digest(exact=False))
     """
     first, second = (run_python(source, PYTHONHASHSEED=seed).splitlines() for seed in "12")
     assert len(first) > 30 and first == second

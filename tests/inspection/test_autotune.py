@@ -210,6 +210,19 @@ def key(number):
     return tuning.Key("device", "a::b", str(number), "code")
 
 
+def test_another_model_of_processor_is_tuned_apart_and_loses_no_entry(op, file, monkeypatch):
+    entry = {
+        "device": "cpu x86_64 x2", "operator": "a::b", "arguments": "x=float32[8]", "code": "0",
+        "winner": None, "seconds": {"default": 1e-05}, "rejected": {},
+    }  # fmt: skip
+    file.write_text(json.dumps({"version": 1, "entries": [entry]}))
+    for model in ("first", "second"):
+        monkeypatch.setattr(tuning, "processor", lambda: model)  # noqa: B023
+        assert jd.autotune(op, X).calls[0].timed
+    entries = json.loads(file.read_text())["entries"]
+    assert len(entries) == 3 and entries[0] == entry
+
+
 def test_writers_merge(file):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: tuning.Store(file).save(key(n), OUTCOME), range(12)))

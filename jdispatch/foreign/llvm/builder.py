@@ -11,10 +11,12 @@ WORD = ir.IntType(64)
 
 
 class Builder(ir.IRBuilder):
-    """Builds the body of one function whose arguments and result are words."""
+    """Builds the body of one function whose arguments and result are words by default."""
 
-    def __init__(self, module: ir.Module, name: str, parameters: list[ir.Type]) -> None:
-        function = ir.Function(module, ir.FunctionType(WORD, parameters), name)
+    def __init__(
+        self, module: ir.Module, name: str, parameters: list[ir.Type], result: ir.Type = WORD
+    ) -> None:
+        function = ir.Function(module, ir.FunctionType(result, parameters), name)
         super().__init__(function.append_basic_block())
 
     def at(self, address: Any, kind: ir.Type = WORD, index: Any = 0) -> Any:

@@ -69,10 +69,10 @@ def target_machine() -> Any:
     return target.create_target_machine(cpu.name(), features, opt=3, reloc=reloc, jit=True)
 
 
-def provide(name: str, function: Any) -> None:
-    """Lets machine code call a ctypes function by this name."""
-    _loaded.append(function)
-    llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+def provide(name: str, pointer: Any) -> None:
+    """Gives this name in machine code to a ctypes function, or to what a pointer points at."""
+    _loaded.append(pointer)
+    llvm.add_symbol(name, ctypes.cast(pointer, ctypes.c_void_p).value)
 
 
 def missing(symbols: list[str]) -> list[str]:

@@ -96,7 +96,8 @@ class NativeKernel(ForeignKernel):
         if call.poison and call.platform == "cpu":
             host.poison(buffers, aliases, results)
         target = self._target(call, len(buffers) - len(operands) + call.ordered, int(call.ordered))
-        return CustomCall(target, results, _attributes(call), aliases, call.ordered)(*buffers)
+        attributes, name = _attributes(call), call.profile_name
+        return CustomCall(target, results, attributes, aliases, call.ordered, name=name)(*buffers)
 
     def _target(self, call: KernelCall, extra_operands: int, extra_results: int) -> str:
         """The name of a target that keeps the call's extra buffers from the handler."""
@@ -105,7 +106,8 @@ class NativeKernel(ForeignKernel):
         if not xla_abi.is_registered(name, call.platform):
             handlers = {stage: xla_abi.Handler(at) for stage, at in self.stages(call).items()}
             if extra_operands:
-                handlers["execute"] = _hiding(handlers["execute"], extra_operands, extra_results)
+                extra = extra_operands, extra_results
+                handlers = {stage: _hiding(handler, *extra) for stage, handler in handlers.items()}
             xla_abi.register_target(name, call.platform, **handlers)
         return name
 
@@ -236,7 +238,8 @@ def _hiding(handler: Callable[[int], Any], operands: int, results: int) -> Any:
     def shortened(address: int) -> Any:
         frame = xla_abi.CallFrame.from_address(address)
         sizes = frame.args.size, frame.rets.size
-        if not xla_abi.is_metadata_query(address):
+        # The stage `instantiate` may get no buffers at all.
+        if not xla_abi.is_metadata_query(address) and frame.args.size:
             frame.args.size -= operands
             frame.rets.size -= results
         error = handler(address)
@@ -262,8 +265,13 @@ def _attributes(call: KernelCall) -> dict[str, Any]:
             attributes[name] = value
         elif statics := [leaf for leaf in leaves if not host.is_array(leaf)]:
             raise _Unsupported(f"the `{type(statics[0]).__name__}` among the arrays of `{name}`")
-    floats = {a.name for a in call.schema.arguments if "float" in str(a.type).lower()}
-    empty = {name: np.empty(0) for name in floats if attributes.get(name) == ()}
+    kinds = {argument.name: str(argument.type) for argument in call.schema.arguments}
+    empty = {
+        name: np.empty(0, dtype)
+        for word, dtype in (("float", np.float64), ("bool", np.uint8))
+        for name, value in attributes.items()
+        if isinstance(value, tuple | list) and not value and word in kinds.get(name, "").lower()
+    }
     return _attribute(attributes) | empty
 
 

@@ -1,7 +1,8 @@
 """LLVM IR for the XLA FFI handler around a function that Numba has lowered."""
 
-import collections
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numba
@@ -11,7 +12,8 @@ from numba import types
 from jdispatch.foreign import xla_abi
 from jdispatch.foreign.llvm import pool as numba_pool
 from jdispatch.foreign.llvm.builder import WORD, Builder, begin_handler, word
-from jdispatch.foreign.numba.internals import cgutils
+from jdispatch.foreign.numba import scratch
+from jdispatch.foreign.numba.internals import ListInstance, cgutils
 from jdispatch.foreign.numba.layout import (
     CHUNKS,
     NUMBERS_ATTRIBUTE,
@@ -21,7 +23,9 @@ from jdispatch.foreign.numba.layout import (
     Node,
     Number,
     Part,
+    Run,
     View,
+    record_class,
 )
 
 _INT32 = ir.IntType(32)
@@ -49,26 +53,25 @@ def _type(node: Node) -> Any:
             return types.literal(node.value)
         case Constant():
             return types.DType(numba.from_dtype(node.value))
+        case Run():
+            return types.List(_type(node.first))
         case Group(kind="dict"):
             keys = map(types.literal, node.names)
             return types.LiteralStrKeyDict(dict(zip(keys, map(_type, node.items))))
         case _:
-            record = _record(node.names) if node.kind == "record" else None
+            record = record_class(node.names) if node.kind == "record" else None
             return types.BaseTuple.from_types(tuple(map(_type, node.items)), record)
 
 
-@functools.cache
-def _record(names: tuple[str, ...]) -> type:
-    return collections.namedtuple("Record", names, rename=True)
-
-
-def define_handler(module: ir.Module, context: Any, kernel: Any, layout: Layout) -> None:
+def define_handler(
+    module: ir.Module, context: Any, kernel: Any, layout: Layout, frees_scratch: bool
+) -> None:
     """Adds the function `handler` to the module. `kernel` is Numba's function descriptor."""
-    run_chunk = _define_run_chunk(module, context, kernel, layout)
+    run_chunk = _define_run_chunk(module, context, kernel, layout, frees_scratch)
     b = begin_handler(module)
     [address] = b.function.args
     frame = _Frame(b, context, address, layout.views)
-    frame.zero(Part.WHOLE)
+    frame.zero(Part.WHOLE, layout.runs)
     if layout.count is not None:
         chunks = frame.value(CHUNKS)
         with b.if_then(b.test(chunks, ">", 1)):
@@ -76,29 +79,33 @@ def define_handler(module: ir.Module, context: Any, kernel: Any, layout: Layout)
     b.ret(b.call(run_chunk, [address, word(0)]))
 
 
-def _define_run_chunk(module: ir.Module, context: Any, kernel: Any, layout: Layout) -> ir.Function:
+def _define_run_chunk(
+    module: ir.Module, context: Any, kernel: Any, layout: Layout, frees_scratch: bool
+) -> ir.Function:
     """`run_chunk(frame, chunk)` makes a run of the kernel's calls and returns an error or null."""
     buffers = list(dict.fromkeys((view.is_result, view.index) for view in layout.views))
     # Passing the data as `noalias` arguments spares each loop its checks for overlap.
     b = Builder(module, "run_calls", [WORD, WORD, *[cgutils.voidptr_t] * len(buffers)])
     address, chunk, *pointers = b.function.args
-    for pointer in pointers:
+    # The arrays of a `Run` are reached in another way, and may be among these.
+    for pointer in () if layout.runs else pointers:
         pointer.add_attribute("noalias")
     frame = _Frame(b, context, address, layout.views, dict(zip(buffers, pointers)))
     frame.chunk = chunk
-    frame.zero(Part.CHUNK)
+    frame.zero(Part.CHUNK, layout.runs)
     chunks, count = frame.value(CHUNKS), word(1)
     if layout.count is not None:
         count = context.cast(b, frame.value(layout.count), _type(layout.count), types.int64)
     start, stop = (b.udiv(b.mul(count, c), chunks) for c in (chunk, b.add(chunk, word(1))))
     with cgutils.for_range(b, stop, start=start) as loop:
         frame.row = loop.index
-        frame.zero(Part.OWN)
+        frame.zero(Part.OWN, layout.runs)
         numbering = (loop.index, count) if layout.numbered else ()
         status, _ = context.call_conv.call_function(
             b, context.declare_function(module, kernel), kernel.restype, kernel.argtypes,
             [*numbering, *map(frame.value, layout.arguments)],
         )  # fmt: skip
+        frame.free_lists()
         with b.if_then(status.is_error, likely=False):
             raised = b.select(status.is_user_exc, b.ptrtoint(status.excinfoptr, WORD), word(0))
             b.ret(b.call_symbol("jdispatch_report_exception", address, raised))
@@ -107,7 +114,9 @@ def _define_run_chunk(module: ir.Module, context: Any, kernel: Any, layout: Layo
     outer = Builder(module, "run_chunk", [WORD, WORD])
     outer.function.attributes.add("noinline")
     frame = _Frame(outer, context, outer.function.args[0], layout.views)
-    outer.ret(outer.call(b.function, [*outer.function.args, *map(frame.data.get, buffers)]))
+    with scratch.freed(outer) if frees_scratch else contextlib.nullcontext():
+        error = outer.call(b.function, [*outer.function.args, *map(frame.data.get, buffers)])
+    outer.ret(error)
     return outer.function
 
 
@@ -118,9 +127,17 @@ class _Frame:
     chunk: Any = None
 
     def __init__(
-        self, b: Builder, context: Any, address: Any, views: list[View], data: Any = None
+        self,
+        b: Builder,
+        context: Any,
+        address: Any,
+        views: list[View],
+        data: Any = None,
+        shift: Any = 0,
     ) -> None:
-        self.b, self.context, self.address = b, context, address
+        """`shift` is added to the index of each buffer and number."""
+        self.b, self.context, self.address, self.shift = b, context, address, shift
+        self._lists: list[tuple[Any, Any]] = []
         attributes = b.get(xla_abi.CallFrame, address, "attrs.attrs")
         self.numbers = b.get(xla_abi.Array, b.item(attributes, NUMBERS_ATTRIBUTE), "data")
         self.shapes = {view: self._shape(view) for view in views}
@@ -136,25 +153,60 @@ class _Frame:
             case View():
                 return self._view(node, kind)
             case Number(kind="bool"):
-                return b.test(b.item(self.numbers, node.index), "!=")
+                return b.test(b.item(self.numbers, self._shifted(node.index)), "!=")
             case Number():
-                return b.load(b.at(self.numbers, context.get_value_type(kind), node.index))
+                return b.load(
+                    b.at(self.numbers, context.get_value_type(kind), self._shifted(node.index))
+                )
             case Constant():
                 return context.get_dummy_value()
+            case Run():
+                return self._list(node, kind)
             case _:
                 return context.make_tuple(b, kind, [self.value(item) for item in node.items])
 
-    def zero(self, part: Part) -> None:
+    def free_lists(self) -> None:
+        while self._lists:
+            self.context.nrt.decref(self.b, *self._lists.pop())
+
+    def zero(self, part: Part, runs: Sequence[Run] = ()) -> None:
+        for run in runs:
+            if isinstance(run.first, View) and run.first.zeroed and run.first.part is part:
+                with self._each(run) as item:
+                    item.zero(part)
         for view in self.shapes:
             if view.zeroed and view.part is part:
                 size = self.b.mul(self._size(view), word(view.dtype.itemsize))
                 cgutils.memset(self.b, self._start(view), size, 0)
 
+    def _list(self, run: Run, kind: Any) -> Any:
+        b = self.b
+        is_allocated, items = ListInstance.allocate_ex(self.context, b, kind, run.length)
+        with b.if_then(b.not_(is_allocated), likely=False):
+            b.ret(b.call_symbol("jdispatch_report_exception", self.address, 0))
+        items.size = word(run.length)
+        with self._each(run) as item:
+            items.inititem(item.shift, item.value(run.first), incref=False)
+        self._lists.append((kind, items.value))
+        return items.value
+
+    @contextlib.contextmanager
+    def _each(self, run: Run) -> Iterator["_Frame"]:
+        """A loop over the run, with a frame in which `run.first` is the current item."""
+        views = [run.first] if isinstance(run.first, View) else []
+        with cgutils.for_range(self.b, word(run.length)) as loop:
+            item = _Frame(self.b, self.context, self.address, views, shift=loop.index)
+            item.row, item.chunk = self.row, self.chunk
+            yield item
+
+    def _shifted(self, index: int) -> Any:
+        return self.b.add(word(index), word(self.shift))
+
     def _data(self, is_result: bool, index: int) -> Any:
-        return self.b.data(self.address, is_result, index)
+        return self.b.data(self.address, is_result, self._shifted(index))
 
     def _shape(self, view: View) -> list[Any]:
-        b, buffer = self.b, self.b.buffer(self.address, view.is_result, view.index)
+        b, buffer = self.b, self.b.buffer(self.address, view.is_result, self._shifted(view.index))
         rank, dims = b.get(xla_abi.Buffer, buffer, "rank"), b.get(xla_abi.Buffer, buffer, "dims")
         shape = [b.item(dims, b.sub(rank, word(back))) for back in range(view.rank, 0, -1)]
         for size in shape:

@@ -1,6 +1,169 @@
-"""All that jdispatch takes from `numba.core`, which Numba may change in any release."""
+"""All that jdispatch takes from `numba.core` and its like, which may change in any release."""
 
-from numba.core import cgutils, registry
+import ctypes
+import dataclasses
+import inspect
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numba
+from numba.core import cgutils, codegen, compiler, environment, extending, imputils, registry
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.typing import templates
+from numba.cpython.listobj import ListInstance
 
-__all__ = ["cgutils", "registry", "templates"]
+from jdispatch.foreign.numba.vouching import is_trusted
+
+__all__ = ["ListInstance", "cgutils", "global_compiler_lock", "registry", "templates"]
+
+COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
+# How the names of some symbols start.
+ENVIRONMENT, ADDRESS = "_ZN08NumbaEnv", "numba.dynamic.globals"
+UNRESOLVED = codegen.RuntimeLinker.PREFIX
+
+
+class MemInfo(ctypes.Structure):
+    """The start of what Numba's runtime knows about an allocation."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("refct", "dtor", "info", "data", "size"))
+
+
+class Library(codegen.JITCodeLibrary):
+    """Collects IR and leaves it as it is."""
+
+    def add_llvm_module(self, module: Any) -> None:
+        self._final_module.link_in(module)
+
+    def finalize(self) -> None:
+        pass
+
+    def function_names(self) -> set[str]:
+        """All that are defined or called so far, in helpers too."""
+        modules = self._final_module, *self._helpers()
+        return {function.name for module in modules for function in module.functions}
+
+    def linked(self) -> Any:
+        for module in self._helpers():
+            self._final_module.link_in(module, preserve=True)
+        return self._final_module
+
+    def _helpers(self) -> list[Any]:
+        return [other._get_module_for_linking() for other in dict.fromkeys(self._linking_libraries)]
+
+
+def lower(function: Any, signature: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+    """Types and lowers a function into a new `Library`, and gives Numba's `CompileResult`."""
+    target, flags, options = registry.cpu_target, compiler.Flags(), {**options, "nopython": True}
+    local_types = options.pop("locals")
+    target.options.parse_as_flags(flags, options)
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    library = Library(target.target_context.codegen(), function.__name__)
+    return compiler.compile_extra(
+        target.typing_context, target.target_context, function, signature, None, flags,
+        local_types, library,
+    )  # fmt: skip
+
+
+def find_environment(symbol: str) -> Any:
+    return environment.lookup_environment(symbol)
+
+
+def load_symbols() -> None:
+    """Makes all of Numba's own C functions known to LLVM."""
+    registry.cpu_target.target_context.refresh()
+
+
+def is_dispatcher(value: Any) -> bool:
+    return isinstance(value, registry.CPUDispatcher)
+
+
+def fixed_signatures(dispatcher: Any) -> tuple[Any, ...]:
+    return () if dispatcher._can_compile else tuple(dispatcher.nopython_signatures)
+
+
+def intrinsic_definition(value: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The function and the options that `numba.extending.intrinsic` made this of, if it did."""
+    if not isinstance(value, extending._Intrinsic):
+        return None
+    return value._defn, {"prefer_literal": value._prefer_literal, **value._ctor_kwargs}
+
+
+def overrides_bounds_checks() -> str | None:
+    """How the program has overridden every function's `boundscheck`, if it has."""
+    setting = numba.config.BOUNDSCHECK
+    is_left_alone = setting is None or "NUMBA_BOUNDSCHECK" in os.environ
+    return None if is_left_alone else "on" if setting else "off"
+
+
+@dataclasses.dataclass(frozen=True)
+class Extension:
+    """Something that other code has taught Numba."""
+
+    subject: Any
+    """The callable or the attribute's name that brings it in. `None` for operators and casts."""
+    code: Any
+    template: Any = None
+    """That of an `overload`, which knows the types that it has served."""
+
+    @property
+    def module(self) -> str:
+        scope = getattr(self.code, "__globals__", {})
+        return str(getattr(self.code, "__module__", None) or scope.get("__name__"))
+
+    def may_be_anywhere(self) -> bool:
+        """Whether code that has only Numba's own types may use it without naming it."""
+        if self.subject is not None or self.template is None:
+            return self.subject is None
+        return any(map(_are_known, list(self.template._compiled_overloads)))
+
+
+_extensions: list[Extension] = []
+_read: dict[int, int] = {}
+_reading = threading.Lock()
+
+
+def extensions() -> list[Extension]:
+    """All that has been registered from outside Numba and jdispatch."""
+    with _reading:
+        _extensions.extend(e for e in _new() if not is_trusted(e.module))
+        return list(_extensions)
+
+
+def _new() -> Iterator[Extension]:
+    def unread(entries: list[Any]) -> list[Any]:
+        new = entries[_read.get(id(entries), 0) :]
+        _read[id(entries)] = _read.get(id(entries), 0) + len(new)
+        return new
+
+    typing, lowering = templates.builtin_registry, imputils.builtin_registry
+    for target, kind in unread(typing.globals):
+        for template in getattr(kind, "templates", ()):
+            if code := getattr(template, "_overload_func", None):
+                is_jitable = getattr(code, "__qualname__", "").startswith("register_jitable.")
+                yield Extension(_subject(target), target if is_jitable else code, template)
+    for template in unread(typing.attributes):
+        if hasattr(template, "_overload_func") and _are_known([template.key]):
+            yield Extension(template._attr, template._overload_func)
+    for code, target, kinds in unread(lowering.functions):
+        if code is not target and _are_known(kinds):  # An intrinsic's code is its own target.
+            yield Extension(_subject(target), code)
+    for wrapper, name, kinds in (*unread(lowering.getattrs), *unread(lowering.setattrs)):
+        if _are_known(kinds):
+            cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__))
+            yield Extension(name, cells["real_impl"].cell_contents)
+    for code, kinds in (*unread(lowering.casts), *unread(lowering.constants)):
+        if _are_known(kinds):
+            yield Extension(None, code)
+
+
+def _subject(target: Any) -> Any:
+    is_operator = getattr(target, "__module__", None) == "_operator" or target is bool
+    return target if callable(target) and not is_operator else None
+
+
+def _are_known(kinds: Any) -> bool:
+    """Whether these are Numba's own types. No other gets into a record without a doubt."""
+    return all(is_trusted((k if inspect.isclass(k) else type(k)).__module__) for k in kinds)

@@ -1,35 +1,33 @@
 """Kernels in Numba, which run with no Python and no GIL. Numba is imported only to compile one."""
 
 import dataclasses
-import functools
 import importlib
-import importlib.util
 import inspect
 import math
-import operator
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import RegistrationError
-from jdispatch.foreign import artifacts, host, xla_abi
-from jdispatch.foreign.host import HostCall, Slot
-from jdispatch.foreign.numba.layout import Constant, Group, Layout, Node, Number, Part, View
+from jdispatch.foreign import host
+from jdispatch.foreign.host import HostCall
+from jdispatch.foreign.numba import installation, interpreter
+from jdispatch.foreign.numba.arranging import Arranger, Unsupported
+from jdispatch.foreign.numba.layout import Layout
+from jdispatch.foreign.numba.record import record
+from jdispatch.registry import contexts
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.schema import Schema, check_order, message, split_arguments
 
 _MOST_CHUNKS = 64
 _BYTES_A_CHUNK = 4096
-_DTYPES = frozenset(map(np.dtype, "?bBhHiIqQfdFD"))
-_building = threading.RLock()
+_SHIPPED = "jdispatch_kernels."
 
 
 @boundary
@@ -159,9 +157,19 @@ class NumbaKernel(ForeignKernel):
         host.check_outputs_kept(schema, self.function, taken[len(inputs) :])
 
     def fingerprint(self) -> str:
-        source = self._resolved() if _has_numba() else self.source
+        return self._digest(exact=True)
+
+    def lasting_fingerprint(self) -> str:
+        return self._digest(exact=False)
+
+    def _digest(self, exact: bool) -> str:
+        source = self.source
+        if self._unusable() is None:
+            source = self._resolved()
+            is_function = inspect.isfunction(getattr(source, "py_func", source))
+            source = record(source, self.options).digest(exact) if is_function else source
         rules = self.per_row, self.tasks, self.copies, self.flat_batch, self.specialize
-        return fingerprint((source, *rules, self.zeroed, self.options))
+        return fingerprint((source, *rules, self.zeroed, self.dtypes, installation.is_disabled()))
 
     def python_code(self) -> Any:
         source: Any = self.source
@@ -171,8 +179,8 @@ class NumbaKernel(ForeignKernel):
         return source, self.tasks, self.specialize
 
     def refusal(self, call: KernelCall) -> str | None:
-        if not _has_numba():
-            return "Numba is not installed (the extra `jdispatch[numba]`)"
+        if why := self._unusable():
+            return why
         frame = HostCall(call)
         first = next((slot.dtype for slot in frame.inputs if not slot.is_scalar), None)
         if self.dtypes is not None and first is not None and first not in self.dtypes:
@@ -182,10 +190,26 @@ class NumbaKernel(ForeignKernel):
         if self.sums_copies and set(call.summed) & set(call.aliases.values()):
             return "its threads can't share a summed result that is also written to"
         try:
-            _Arranger(frame, self).nodes()
-        except _Unsupported as unsupported:
+            self._arranger(frame).nodes()
+        except Unsupported as unsupported:
             return f"Numba can't hold {unsupported}"
         return None
+
+    def _unusable(self) -> str | None:
+        if installation.is_disabled() and self._is_shipped:
+            return "Numba is disabled (NUMBA_DISABLE_JIT)"
+        return installation.problem()
+
+    @property
+    def _is_shipped(self) -> bool:
+        """Such a kernel is never run as Python: that would be slow, and help nobody's debugging."""
+        name = (
+            self.source if isinstance(self.source, str) else getattr(self.source, "__module__", "")
+        )
+        return str(name).startswith(_SHIPPED)
+
+    def _arranger(self, frame: HostCall) -> Arranger:
+        return Arranger(frame, self.per_row, self.zeroed, self.sums_copies)
 
     def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         if self.flat_batch:
@@ -194,7 +218,7 @@ class NumbaKernel(ForeignKernel):
 
     def _emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         frame = HostCall(call)
-        arranger = _Arranger(frame, self)
+        arranger = self._arranger(frame)
         count, chunks, copies = self._split(frame)
         arguments = arranger.nodes(with_tables=True)
         counter = None if count is None else arranger.count(count)
@@ -238,35 +262,18 @@ class NumbaKernel(ForeignKernel):
             raise RegistrationError(f"can't load the kernel {self.source!r}: {error}") from error
 
     def _target(self, call: KernelCall, layout: Layout, label: str) -> str:
-        """The name of the handler for `layout`, compiled or loaded if it is new to the process."""
         source = self._resolved()
-        args, kwargs = split_arguments(call.schema, call.arguments)
-        constants = None if self.specialize is None else self.specialize(*args, **kwargs)
-        digest = fingerprint((source, constants, self.options, repr(layout)))
-        name = f"jdispatch_numba_{digest[:32]}"
-        with _building:
-            if not xla_abi.is_registered(name, "cpu"):
-                from jdispatch.foreign.numba import loader as numba_loader
+        if self.specialize is not None:
+            args, kwargs = split_arguments(call.schema, call.arguments)
+            source = source(*self.specialize(*args, **kwargs))
+        if self.function is None:
+            function = _python_function(source)
+            dataclasses.replace(self, source=function, specialize=None).check(call.schema)
+        if (contexts.interpreting.value or installation.is_disabled()) and not self._is_shipped:
+            return interpreter.target(source, layout, label)
+        from jdispatch.foreign.numba import targets  # It needs llvmlite.
 
-                key = fingerprint((digest, numba_loader.toolchain()))
-                if stored := artifacts.load("numba", key):
-                    code = numba_loader.MachineCode.from_bytes(stored)
-                else:
-                    from jdispatch.foreign.numba.compile import compile_handler
-
-                    source = source if constants is None else source(*constants)
-                    function = _python_function(source)
-                    dataclasses.replace(self, source=function, specialize=None).check(call.schema)
-                    code = compile_handler(source, self.options, layout, label)
-                    if code.process_state is None:
-                        artifacts.store("numba", key, code.to_bytes())
-                xla_abi.register_target(name, "cpu", execute=numba_loader.load(code))
-        return name
-
-
-@functools.cache
-def _has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None
+        return targets.target(source, self.options, layout, label)
 
 
 def _python_function(source: Any) -> Any:
@@ -277,97 +284,3 @@ def _python_function(source: Any) -> Any:
             f'"package.module:function", not {source!r}'
         )
     return function
-
-
-class _Unsupported(Exception):
-    """Names a value that has no Numba type."""
-
-
-class _Arranger:
-    """Gives each argument and output its node in the layout, and gathers the numbers."""
-
-    def __init__(self, frame: HostCall, kernel: NumbaKernel) -> None:
-        self.frame, self.kernel = frame, kernel
-        self.numbers: list[int] = []
-        self._with_tables = False
-
-    def nodes(self, with_tables: bool = False) -> tuple[Node, ...]:
-        self._with_tables = with_tables
-        inputs = [self._node(argument, self._input) for argument in self.frame.arguments]
-        return (*inputs, *(self._node(result, self._output) for result in self.frame.results))
-
-    def count(self, count: Any) -> Node:
-        is_symbolic = jax.export.is_symbolic_dim(count)
-        return self._node(self.frame.add(count) if is_symbolic else count, self._input)
-
-    def _node(self, value: Any, view: Callable[[Slot], View]) -> Node:
-        def group(kind: str, names: Iterable[str], items: Iterable[Any]) -> Group:
-            return Group(kind, tuple(names), tuple(self._node(item, view) for item in items))
-
-        if isinstance(value, Slot):
-            _require(value.dtype)
-            return view(value)
-        if isinstance(value, np.dtype):
-            return Constant(_require(value))
-        if isinstance(value, str):
-            return Constant(str(value))
-        if value is None:
-            return Constant(None)
-        if isinstance(value, bool | int | float | np.bool_ | np.integer | np.floating):
-            return self._number(value.item() if isinstance(value, np.generic) else value)
-        if isinstance(value, list | tuple):
-            names = getattr(value, "_fields", None)
-            return group("record" if names else "tuple", names or (), value)
-        if isinstance(value, dict) and value and all(isinstance(key, str) for key in value):
-            return group("dict", value, value.values())
-        is_pytree = not jax.tree_util.all_leaves([value])
-        if is_pytree and dataclasses.is_dataclass(value):
-            names = [field.name for field in dataclasses.fields(value)]
-            return group("record", names, [getattr(value, name) for name in names])
-        if is_pytree and hasattr(value, "__dict__"):
-            return group("record", vars(value), vars(value).values())
-        raise _Unsupported(f"a `{type(value).__name__}` object")
-
-    def _number(self, value: bool | int | float) -> Number:
-        if isinstance(value, float):
-            kind, bits = "float", int(np.float64(value).view(np.int64))
-        else:
-            kind, bits = "bool" if isinstance(value, bool) else "int", operator.index(value)
-        if not -(2**63) <= bits < 2**63:
-            raise _Unsupported("an integer beyond 64 bits")
-        self.numbers.append(bits)
-        return Number(kind, len(self.numbers))
-
-    def _input(self, slot: Slot) -> View:
-        call, per_row = self.frame.call, self.kernel.per_row
-        # A written argument is read through its result, so that LLVM knows that they overlap.
-        is_written, index = slot.index in call.aliases, call.aliases.get(slot.index, slot.index)
-        rank = len(slot.core_shape if per_row else slot.shape)
-        as_number = not rank and (slot.is_scalar or per_row)
-        view = View(is_written, index, slot.dtype, rank, as_number=as_number)
-        if not per_row or not slot.batch_rank:
-            return view
-        batch = tuple(call.batch_shape or ())
-        if math.prod(slot.batch_shape) == math.prod(batch):
-            return dataclasses.replace(view, part=Part.OWN)
-        if math.prod(slot.batch_shape) == 1 or not self._with_tables:
-            return view
-        rows = jnp.arange(math.prod(slot.batch_shape), dtype=np.int32).reshape(slot.batch_shape)
-        table = self.frame.add(jnp.broadcast_to(rows, batch))
-        return dataclasses.replace(view, part=Part.LOOKED_UP, table=table.index)
-
-    def _output(self, slot: Slot) -> View:
-        call, kernel = self.frame.call, self.kernel
-        part, rank = Part.WHOLE, len(slot.shape)
-        zeroed = kernel.zeroed and slot.index not in call.aliases.values()
-        if slot.index in call.summed and kernel.sums_copies:
-            part, zeroed = Part.CHUNK if kernel.per_row else Part.OWN, True
-        elif kernel.per_row:
-            part, rank = Part.OWN, len(slot.core_shape)
-        return View(True, slot.index, slot.dtype, rank, part, writable=True, zeroed=zeroed)
-
-
-def _require(dtype: np.dtype) -> np.dtype:
-    if dtype not in _DTYPES:
-        raise _Unsupported(str(dtype))
-    return dtype

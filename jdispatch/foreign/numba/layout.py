@@ -3,8 +3,10 @@
 Sizes and the values of numbers are not part of it, so that they cause no compilation.
 """
 
+import collections
 import dataclasses
 import enum
+import functools
 from typing import Any
 
 import numpy as np
@@ -66,7 +68,30 @@ class Group:
     items: "tuple[Node, ...]"
 
 
-Node = View | Number | Constant | Group
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A long list of like items that lie side by side. A tuple would cost code for each one."""
+
+    first: View | Number
+    length: int
+
+    @property
+    def items(self) -> "tuple[Node, ...]":
+        return tuple(self._item(number) for number in range(self.length))
+
+    def _item(self, number: int) -> View | Number:
+        item = dataclasses.replace(self.first, index=self.first.index + number)
+        if isinstance(item, View) and item.table is not None:
+            return dataclasses.replace(item, table=item.table + number)
+        return item
+
+
+Node = View | Number | Constant | Group | Run
+
+
+@functools.cache
+def record_class(names: tuple[str, ...]) -> type:
+    return collections.namedtuple("Record", names, rename=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +103,21 @@ class Layout:
     """Whether each call gets its number and the count first."""
 
     @property
-    def views(self) -> list[View]:
+    def leaves(self) -> list[Node]:
         found, pending = [], [*self.arguments, self.count]
         while pending:
             node = pending.pop()
             if isinstance(node, Group):
                 pending.extend(node.items)
-            elif isinstance(node, View):
+            elif node is not None:
                 found.append(node)
         return found
+
+    @property
+    def views(self) -> list[View]:
+        """Those that are not in a `Run`."""
+        return [node for node in self.leaves if isinstance(node, View)]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [node for node in self.leaves if isinstance(node, Run)]

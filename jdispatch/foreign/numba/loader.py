@@ -4,7 +4,6 @@ import ctypes
 import dataclasses
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -18,8 +17,12 @@ import llvmlite.binding as llvm
 
 from jdispatch.foreign import host, xla_abi
 from jdispatch.foreign.llvm import loader
+from jdispatch.foreign.llvm.loader import MachineCode
+from jdispatch.foreign.numba import installation
 from jdispatch.foreign.numba.layout import LABEL_ATTRIBUTE
 
+SCRATCH_KEY = "jdispatch_scratch_key"
+"""The variable that holds the key of a thread's scratch arrays."""
 # Numba's C extensions, and the prefix of the symbols that each provides.
 _RUNTIME = {"numba.core.runtime._nrt_python": "NRT_", "numba._helperlib": "numba_"}
 # Code that needs none of an environment's constants still checks that it has one.
@@ -28,44 +31,38 @@ _loaded: list[Any] = []
 
 
 @dataclasses.dataclass(frozen=True)
-class MachineCode:
-    """An object file that defines `handler`."""
-
-    object_file: bytes
-    imports: list[str]
+class Compiled:
+    code: MachineCode
     environments: list[str]
     """The globals that must point at a Numba environment."""
     process_state: tuple[dict[str, Any], Any] | None = None
     """If the code refers to objects of this process: the environments, and what owns the rest."""
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.imports, self.environments]).encode() + b"\n" + self.object_file
+        return json.dumps(self.environments).encode() + b"\n" + self.code.to_bytes()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "MachineCode":
-        header, _, object_file = data.partition(b"\n")
-        return cls(object_file, *json.loads(header))
+    def from_bytes(cls, data: bytes) -> "Compiled":
+        header, _, code = data.partition(b"\n")
+        return cls(MachineCode.from_bytes(code), json.loads(header))
 
 
-@functools.cache
 def toolchain() -> str:
     """All that machine code depends on besides the kernel: the CPU, versions and our own code."""
-    return repr((
-        loader.toolchain("foreign/numba/*.py"), sys.implementation.cache_tag,
-        importlib.metadata.version("numba"),
-        sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_")),
-    ))  # fmt: skip
+    settings = sorted((name, os.environ[name]) for name in os.environ if name.startswith("NUMBA_"))
+    generators = loader.toolchain("foreign/numba/*.py", "simd/**/*.py")
+    return repr((generators, installation.identity(), settings))
 
 
-def load(code: MachineCode) -> Any:
+def load(compiled: Compiled) -> Any:
     """Maps the code into the process for good, and returns its handler."""
-    _provide(code.imports)
+    _provide(compiled.code.imports)
     pointers = {}
-    for name in code.environments:
-        own = code.process_state[0][name] if code.process_state else None
+    for name in compiled.environments:
+        own = compiled.process_state[0][name] if compiled.process_state else None
         pointers[name] = ctypes.addressof(_EMPTY_ENVIRONMENT) if own is None else id(own)
-    _loaded.append(code.process_state)
-    return loader.load(loader.MachineCode(code.object_file, code.imports), pointers)
+    _loaded.append(compiled.process_state)
+    return loader.load(compiled.code, pointers)
 
 
 def _provide(symbols: list[str]) -> None:
@@ -75,7 +72,7 @@ def _provide(symbols: list[str]) -> None:
             for name, address in _extension(module).c_helpers.items():
                 llvm.add_symbol(prefix + name, address)
     if loader.missing(symbols):
-        importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+        importlib.import_module("jdispatch.foreign.numba.internals").load_symbols()
 
 
 @functools.cache
@@ -134,6 +131,9 @@ def _report_exception(frame: int, raised: int | None) -> int:
     return xla_abi.create_error(frame, host.failure(label, text))
 
 
+_scratch_key = ctypes.pointer(ctypes.c_uint64())
+ctypes.CDLL(None).pthread_key_create(_scratch_key, None)
+loader.provide(SCRATCH_KEY, _scratch_key)
 loader.provide(
     "jdispatch_report_exception", ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(_report_exception)
 )
