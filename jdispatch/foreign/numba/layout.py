@@ -104,7 +104,8 @@ class Layout:
 
     @property
     def leaves(self) -> list[Node]:
-        found, pending = [], [*self.arguments, self.count]
+        found: list[Node] = []
+        pending = [*self.arguments, self.count]
         while pending:
             node = pending.pop()
             if isinstance(node, Group):
