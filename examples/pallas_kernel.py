@@ -21,7 +21,8 @@ def fills_blocks(gate: jax.ShapeDtypeStruct, x: jax.ShapeDtypeStruct) -> bool:
     return gate.dtype == x.dtype == jnp.float32 and x.size > 0 and x.size % BLOCK == 0
 
 
-@swiglu.register_kernel("cuda", name="pallas", when=fills_blocks)
+# Mosaic GPU needs Hopper or later, so the kernel runs only where it is pinned or wins a tuning.
+@swiglu.register_kernel("cuda", name="pallas", when=fills_blocks, opt_in=True)
 def in_blocks(gate: jax.Array, x: jax.Array) -> jax.Array:
     # A kernel is traced only for its own platform, so a CPU user never pays for this import.
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -38,9 +39,9 @@ def in_blocks(gate: jax.Array, x: jax.Array) -> jax.Array:
 
 def main() -> None:
     gate, x = jax.random.normal(jax.random.key(0), (2, 4, BLOCK))
-    for platform in ("cpu", "cuda"):
-        [call] = jd.explain(swiglu, gate, x, platform=platform).calls
-        print(f"on {platform}, the kernel is `{call.kernel}`")
+    with jd.use_kernel(swiglu, "pallas"):
+        [call] = jd.explain(swiglu, gate, x, platform="cuda").calls
+    print(f"when pinned on cuda, the kernel is `{call.kernel}`")
     error = jnp.abs(swiglu(gate, x) - jax.nn.silu(gate) * x).max()
     print(f"largest error on this {jax.default_backend()}: {error:.1e}")
 

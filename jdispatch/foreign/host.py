@@ -133,7 +133,7 @@ class HostCall:
             retained,
             call.profile_name,
         )
-        values = custom(*buffers)
+        values = custom(*buffers) if call.platform == "cpu" else custom.on_host(*buffers)
         for index in summed:
             values[index] = values[index].sum(0, dtype=values[index].dtype)
         return [_from_memory(value, array.dtype) for value, array in zip(values, self._declared)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -36,6 +37,21 @@ class CustomCall:
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
         return custom_call_p.bind(*operands, call=self)
+
+    def on_host(self, *operands: Any) -> list[jax.Array]:
+        """Calls a CPU target from a GPU's program, by a callback that copies the arrays."""
+        # The callback keeps the order. One more result keeps a call with none from being dropped.
+        spare = jax.ShapeDtypeStruct((1,), jnp.uint8)
+        program = jax.jit(dataclasses.replace(self, results=[*self.results, spare], ordered=False))
+
+        def run(*arrays: Any) -> list[jax.Array]:
+            cpu = jax.local_devices(backend="cpu")[0]
+            with jax.default_device(cpu):
+                return jax.block_until_ready(program(*jax.device_put(arrays, cpu)))[:-1]
+
+        if self.ordered:
+            return io_callback(run, list(self.results), *operands, ordered=True)
+        return jax.pure_callback(run, list(self.results), *operands)
 
     def __repr__(self) -> str:
         return self.target

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
+import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jdispatch.errors import KernelNotFoundError
 from jdispatch.registry import tuning
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
-from jdispatch.registry.kernel import CATCH_ALL, Kernel
+from jdispatch.registry.kernel import CATCH_ALL, PLATFORMS, Kernel
 from jdispatch.registry.objects import traced_on
 from jdispatch.registry.table import Table
 from jdispatch.schema import describe, message, split_arguments
@@ -84,9 +85,30 @@ def choose(
             chosen = kernel
     chosen = chosen or fallback
     if chosen is None:
-        return Choice(None, _no_kernel(table, call, rejected), rejected)
+        on_host = None if is_portable else _on_host(table, call, rejected)
+        return on_host or Choice(None, _no_kernel(table, call, rejected), rejected)
     rejected.pop(chosen.name, None)
     return Choice(chosen, "first in order", rejected)
+
+
+def _on_host(table: Table, call: KernelCall, rejected: Mapping[str, str]) -> Choice | None:
+    """The host kernel that the CPU would choose, for a GPU that has no kernel of its own."""
+    if call.platform not in PLATFORMS["gpu"]:
+        return None
+    able = eligible(table, dataclasses.replace(call, platform="cpu"))
+    kernel = next((k for k in able if k.kind in ("numpy", "numba") and not k.opt_in), None)
+    if kernel is None:
+        return None
+    there, back = (
+        sum(
+            x.size * x.dtype.itemsize
+            for x in jax.tree.leaves(tree)
+            if isinstance(x, jax.ShapeDtypeStruct)
+        )
+        for tree in (call.arguments, call.results)
+    )
+    reason = f"no {call.platform} kernel: copies {there} bytes to the host and {back} back"
+    return Choice(kernel, reason, {n: why for n, why in rejected.items() if n != kernel.name})
 
 
 def _pinned(table: Table, call: KernelCall, pin: str) -> Choice:
