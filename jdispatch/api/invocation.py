@@ -195,7 +195,10 @@ class Invoker:
             arrays = call.bind(*operands)
             return infer(call, tuple(map(jax.typeof, operands))).results.fill(arrays)
         shapes = verified_shapes(definition, values)
-        with traced_on(values if self._has_objects and not compat.is_eager() else ()):
+        if self._has_objects and not compat.is_eager():
+            with traced_on(values):
+                returned = run_user_code(schema, definition.body, values)
+        else:
             returned = run_user_code(schema, definition.body, values)
         results = unpack(schema, returned, "its body")
         shapes.check_results(results, "its body", resolve_class)
