@@ -1,5 +1,6 @@
 """What an operator costs over plain JAX: in a program, called eagerly, to trace and to import."""
 
+import importlib.util
 import re
 import statistics
 import subprocess
@@ -73,8 +74,9 @@ def eager() -> Iterator[Result]:
         "operator": lambda: rms_norm(X, W),
         "with an attribute": lambda: rms_norm(X, W, eps=1e-6),
         "through three overloads": lambda: space.overloaded(X, W),
-        "custom_op": _torch_call(),
     }
+    if importlib.util.find_spec("torch"):
+        calls["custom_op"] = _torch_call()
     for call in calls.values():
         check_close(call(), inline(X, W), 1e-5)
 
@@ -95,8 +97,9 @@ def eager() -> Iterator[Result]:
     yield ratio("Eager call, against jax.jit", "operator", "jax.jit", at_most=1.25)
     for name, bound in {"with an attribute": 1.25, "through three overloads": 1.5}.items():
         yield ratio(f"Eager call {name}, against jax.jit", name, "jax.jit", at_most=bound)
-    name = "Eager call, faster than torch.library.custom_op"
-    yield ratio(name, "custom_op", "operator", at_least=2)
+    if "custom_op" in calls:
+        name = "Eager call, faster than torch.library.custom_op"
+        yield ratio(name, "custom_op", "operator", at_least=2)
 
 
 def tracing() -> Iterator[Result]:
@@ -117,8 +120,8 @@ def tracing() -> Iterator[Result]:
         "by a VJP rule": (gradient, with_rule),
     }
     for mode, (transform, operator) in modes.items():
-        forms = {"jnp": inline, "operator": operator}
-        check_close(*(transform(lambda x, w, f=f: f(x, w).sum())(X, W) for f in forms.values()))
+        forms = {"jnp": inline, "jax.jit": jax.jit(inline), "operator": operator}
+        check_close(*(transform(lambda *xs, f=f: f(*xs).sum())(X, W) for f in (inline, operator)))
         times: dict[str, list[float]] = {name: [] for name in forms}
         for _ in range(5):
             for name, fn in forms.items():
@@ -126,10 +129,11 @@ def tracing() -> Iterator[Result]:
                 start = time.perf_counter()
                 lowered(fn, transform)
                 times[name].append(time.perf_counter() - start)
-        plain, ours = map(statistics.median, times.values())
-        detail = f"jnp {plain * 1e3:.0f} ms, operator {ours * 1e3:.0f} ms"
-        name = f"Tracing and lowering {CALLS} calls {mode}, faster than jnp"
-        yield Result(name, plain / ours, at_least=3, detail=detail)
+        medians = {name: statistics.median(samples) for name, samples in times.items()}
+        for peer, target in {"jnp": 3, "jax.jit": 0.91}.items():
+            detail = ", ".join(f"{n} {medians[n] * 1e3:.0f} ms" for n in (peer, "operator"))
+            name = f"Tracing and lowering {CALLS} calls {mode}, faster than {peer}"
+            yield Result(name, medians[peer] / medians["operator"], target, detail=detail)
 
 
 def importing() -> Iterator[Result]:

@@ -14,11 +14,13 @@ from numba.extending import intrinsic
 from jdispatch.errors import RegistrationError
 from jdispatch.foreign.llvm import loader
 from jdispatch.foreign.numba import handler, internals, scratch
+from jdispatch.foreign.numba.fusion import Pipeline
 from jdispatch.foreign.numba.internals import ADDRESS, ENVIRONMENT
 from jdispatch.foreign.numba.layout import Layout
 from jdispatch.foreign.numba.loader import Compiled
 from jdispatch.foreign.numba.rebuilding import Rebuilder
 from jdispatch.foreign.numba.record import Kind, Node
+from jdispatch.foreign.numba.vector_math import link_vector_math
 
 # By what Numba's message says.
 _ADVICE = {
@@ -44,7 +46,7 @@ def compile_handler(kernel: Node, layout: Layout, label: str) -> Compiled:
 def _lowered(kernel: Node, layout: Layout, label: str) -> Any:
     signature = handler.signature(layout)
     try:
-        result = internals.lower(_ForNumba().kernel(kernel), signature, kernel.options)
+        result = internals.lower(_ForNumba().kernel(kernel), signature, kernel.options, Pipeline)
     except internals.COMPILE_ERRORS as error:
         arguments = ", ".join(map(str, signature))
         has_0d_output = any(view.writable and not view.rank for view in layout.views)
@@ -85,7 +87,12 @@ class _ForNumba(Rebuilder):
         key = node.digest()
         if key not in _shared and key not in self._new:
             function = self.empty(node)
-            jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **node.options)
+            jit = numba.njit(
+                no_cpython_wrapper=True,
+                no_cfunc_wrapper=True,
+                pipeline_class=Pipeline,
+                **node.options,
+            )
             self._new[key] = jit(function)
             self.fill(function, node)
             if node.signatures:
@@ -120,6 +127,8 @@ def _machine_code(module: Any, result: Any, label: str) -> Compiled:
         passes = builder.getModulePassManager()
         passes.add_refprune_pass()
         passes.run(module, builder)
+        if not vectorize:
+            link_vector_math(module)
 
     names = [value.name for value in (*module.functions, *module.global_variables)]
     code = loader.MachineCode.of(module)

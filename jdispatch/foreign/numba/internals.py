@@ -9,15 +9,42 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numba
-from numba.core import cgutils, codegen, compiler, environment, extending, imputils, registry
+from numba.core import (
+    cgutils,
+    codegen,
+    compiler,
+    compiler_machinery,
+    environment,
+    extending,
+    imputils,
+    ir,
+    registry,
+    targetconfig,
+    typed_passes,
+    utils,
+)
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.typing import templates
 from numba.cpython.listobj import ListInstance
+from numba.np import arrayobj
 
 from jdispatch.foreign.numba.vouching import is_trusted
 
-__all__ = ["ListInstance", "cgutils", "global_compiler_lock", "registry", "templates"]
+__all__ = [
+    "ListInstance",
+    "arrayobj",
+    "cgutils",
+    "compiler",
+    "compiler_machinery",
+    "global_compiler_lock",
+    "ir",
+    "registry",
+    "targetconfig",
+    "templates",
+    "typed_passes",
+    "utils",
+]
 
 COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
 # How the names of some symbols start.
@@ -54,7 +81,9 @@ class Library(codegen.JITCodeLibrary):
         return [other._get_module_for_linking() for other in dict.fromkeys(self._linking_libraries)]
 
 
-def lower(function: Any, signature: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+def lower(
+    function: Any, signature: tuple[Any, ...], options: Mapping[str, Any], pipeline: type
+) -> Any:
     """Types and lowers a function into a new `Library`, and gives Numba's `CompileResult`."""
     target, flags, options = registry.cpu_target, compiler.Flags(), {**options, "nopython": True}
     local_types = options.pop("locals")
@@ -63,7 +92,7 @@ def lower(function: Any, signature: tuple[Any, ...], options: Mapping[str, Any])
     library = Library(target.target_context.codegen(), function.__name__)
     return compiler.compile_extra(
         target.typing_context, target.target_context, function, signature, None, flags,
-        local_types, library,
+        local_types, library, pipeline,
     )  # fmt: skip
 
 
