@@ -174,6 +174,23 @@ def test_a_numba_that_does_not_work_is_passed_over(ns, monkeypatch, tmp_path, so
     assert reason in jd.explain(op, jnp.zeros(1)).calls[0].rejected["numba"]
 
 
+@pytest.mark.parametrize(
+    ("name", "features", "size"), [("generic", None, 16), ("haswell", "+avx2,+fma", 32)]
+)
+def test_numbas_variables_choose_the_cpu_and_key_the_cache(monkeypatch, name, features, size):
+    pytest.importorskip("llvmlite")
+    from jdispatch.foreign.llvm import cpu, loader
+
+    monkeypatch.setenv("NUMBA_CPU_NAME", name)
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", features or "")
+    if features is None:
+        monkeypatch.delenv("NUMBA_CPU_FEATURES")
+    for function in ("name", "features"):
+        monkeypatch.setattr(cpu, function, getattr(cpu, function).__wrapped__)
+    assert cpu.vector_bytes() == size
+    assert f"{name!r}, {features or ''!r}" in loader.toolchain.__wrapped__()
+
+
 def test_a_user_with_no_home(ns, monkeypatch):
     for name in ("JDISPATCH_CACHE_DIR", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
