@@ -22,7 +22,9 @@ def at_least(elements: int) -> Callable[..., bool]:
 
 def task_count(work: int, pieces: int, grain: int = GRAIN) -> int:
     """How many tasks to make of `work` steps that fall into at most `pieces` independent pieces."""
-    return max(1, min(pieces, work // grain, MAX_TASKS))
+    # A power of two, which leaves none of 2, 4 or 8 threads waiting for one task more.
+    worthwhile = 1 << int(max(1, min(work // grain, MAX_TASKS))).bit_length() - 1
+    return max(1, min(pieces, worthwhile))
 
 
 @numba_helper

@@ -1,6 +1,8 @@
 """Each function of `jdispatch.simd` against NumPy, compiled and as plain Python."""
 
 import functools
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -230,6 +232,18 @@ def test_helpers_in_a_kernel(ns, dtype):
         out = np.empty(shape[::-1], np.float32)
         transposing(x, out)
         assert_same([np.asarray(op(x)), out], [x.T, x.T])
+
+
+def test_tasks_share_all_the_work():
+    counts = [simd.task_count(grains * simd.GRAIN, 100) for grains in (0, 1, 3, 7, 8, 1000)]
+    assert counts == [1, 1, 2, 4, 8, simd.MAX_TASKS]
+    assert [simd.task_count(10**9, pieces) for pieces in (0, 5)] == [1, 5]
+    assert [simd.share(task, 3, 7) for task in range(3)] == [(0, 2), (2, 4), (4, 7)]
+
+
+def test_the_manual_lists_every_name():
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "simd.md").read_text("utf-8")
+    assert set(simd.__all__) <= set(re.findall(r"[`=](\w+)", page.partition("## Reference")[2]))
 
 
 MISTAKES = {

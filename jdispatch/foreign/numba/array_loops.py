@@ -6,14 +6,17 @@ and its operands' formulas.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from numba import types
 
 from jdispatch.foreign.llvm.builder import WORD
 from jdispatch.foreign.llvm.math.values import Value, where
 from jdispatch.foreign.numba.internals import arrayobj, cgutils, ir, targetconfig, utils
+from jdispatch.foreign.numba.vector_math import FORMULA
 
 REDUCTIONS = ("sum", "mean", "var", "std", "max", "min")
 # So many elements are added in their own precision, before their sum joins a float64 total.
@@ -194,6 +197,8 @@ def _compiled(lowerer: Any, formula: Any, dtype: Any) -> _Source:
     flags.error_model, flags.forceinline = "numpy", True
     signature = dtype(*(types.unliteral(getattr(kind, "dtype", kind)) for kind in kinds))
     function = eval(f"lambda {', '.join(names.values())}: {text}", scope)
+    if any(isinstance(value, np.ufunc) or value is operator.pow for value in scope.values()):
+        function.__name__ = function.__qualname__ = FORMULA
     element = context.compile_subroutine(builder, function, signature, flags=flags, caching=False)
     call = functools.partial(context.call_internal, builder, element.fndesc, signature)
     return _Source(context, builder, operands, call, dtype)

@@ -20,7 +20,7 @@ from jdispatch.foreign.numba.layout import Layout
 from jdispatch.foreign.numba.loader import Compiled
 from jdispatch.foreign.numba.rebuilding import Rebuilder
 from jdispatch.foreign.numba.record import Kind, Node
-from jdispatch.foreign.numba.vector_math import link_vector_math
+from jdispatch.foreign.numba.vector_math import interleave_math_loops, link_vector_math
 
 # By what Numba's message says.
 _ADVICE = {
@@ -46,7 +46,8 @@ def compile_handler(kernel: Node, layout: Layout, label: str) -> Compiled:
 def _lowered(kernel: Node, layout: Layout, label: str) -> Any:
     signature = handler.signature(layout)
     try:
-        result = internals.lower(_ForNumba().kernel(kernel), signature, kernel.options, Pipeline)
+        function = _ForNumba().kernel(kernel)
+        result = internals.lower(function, signature, kernel.options, Pipeline, _Library)
     except internals.COMPILE_ERRORS as error:
         arguments = ", ".join(map(str, signature))
         has_0d_output = any(view.writable and not view.rank for view in layout.views)
@@ -61,6 +62,12 @@ def _lowered(kernel: Node, layout: Layout, label: str) -> Any:
             "it fills the outputs that follow its arguments"
         )
     return result
+
+
+class _Library(internals.Library):
+    def add_ir_module(self, module: Any) -> None:
+        interleave_math_loops(module)
+        super().add_ir_module(module)
 
 
 class _ForNumba(Rebuilder):

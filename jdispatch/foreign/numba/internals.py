@@ -24,6 +24,7 @@ from numba.core import (
     utils,
 )
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.controlflow import CFGraph
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.typing import templates
 from numba.cpython.listobj import ListInstance
@@ -32,6 +33,7 @@ from numba.np import arrayobj
 from jdispatch.foreign.numba.vouching import is_trusted
 
 __all__ = [
+    "CFGraph",
     "ListInstance",
     "arrayobj",
     "cgutils",
@@ -82,14 +84,18 @@ class Library(codegen.JITCodeLibrary):
 
 
 def lower(
-    function: Any, signature: tuple[Any, ...], options: Mapping[str, Any], pipeline: type
+    function: Any,
+    signature: tuple[Any, ...],
+    options: Mapping[str, Any],
+    pipeline: type,
+    kind: type,
 ) -> Any:
-    """Types and lowers a function into a new `Library`, and gives Numba's `CompileResult`."""
+    """Types and lowers a function into a new library of that `kind`, and gives Numba's result."""
     target, flags, options = registry.cpu_target, compiler.Flags(), {**options, "nopython": True}
     local_types = options.pop("locals")
     target.options.parse_as_flags(flags, options)
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    library = Library(target.target_context.codegen(), function.__name__)
+    library = kind(target.target_context.codegen(), function.__name__)
     return compiler.compile_extra(
         target.typing_context, target.target_context, function, signature, None, flags,
         local_types, library, pipeline,

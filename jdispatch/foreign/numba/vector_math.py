@@ -1,6 +1,7 @@
 """Replaces calls to the C library's math, which stop a loop from being vectorized."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -8,11 +9,51 @@ from llvmlite import ir
 
 from jdispatch.foreign.llvm import math
 from jdispatch.foreign.llvm.math.values import Value
+from jdispatch.foreign.numba.internals import CFGraph
 
 # LLVM makes these of a power with a constant base.
 _BASES = {"exp2": 2, "exp10": 10}
 _NAMES = "|".join([*math.__all__, *_BASES])
 _SYMBOL = re.compile(rf"llvm\.({_NAMES})\.(?:v(\d+))?f(32|64)|(?:numba_)?({_NAMES})(f?)")
+
+FORMULA = "formula_with_math"
+"""Part of the name of any other function that `interleave_math_loops` should count as math."""
+
+
+def interleave_math_loops(module: ir.Module) -> None:
+    """Asks for two vectors a step in loops that call math. One long chain leaves units idle."""
+    for function in (function for function in module.functions if function.blocks):
+        if with_math := {
+            block for block in function.blocks if any(map(_is_math, block.instructions))
+        }:
+            for latch in (latch for latch, body in _loops(function) if body & with_math):
+                hint = module.add_metadata(["llvm.loop.interleave.count", ir.IntType(32)(2)])
+                # LLVM knows a loop's metadata by its reference to itself.
+                loop = ir.MDValue(module, [], str(len(module.metadata)))
+                loop.operands = (loop, hint)
+                latch.terminator.set_metadata("llvm.loop", loop)
+
+
+def _is_math(instruction: Any) -> bool:
+    name = getattr(instruction.callee, "name", "") if isinstance(instruction, ir.CallInstr) else ""
+    return bool(_SYMBOL.fullmatch(name)) or FORMULA in name or name.startswith("jdispatch.simd.")
+
+
+def _loops(function: Any) -> Iterator[tuple[Any, set[Any]]]:
+    """For each loop, the block that jumps back to its start, and all of its blocks."""
+    graph = CFGraph()
+    for block in function.blocks:
+        graph.add_node(block)
+    for block in function.blocks:
+        for target in block.terminator.operands:
+            if isinstance(target, ir.Block):
+                graph.add_edge(block, target)
+    graph.set_entry_point(function.blocks[0])
+    graph.process()
+    for loop in graph.loops().values():
+        for block, _ in graph.predecessors(loop.header):
+            if block in loop.body:
+                yield block, loop.body
 
 
 def link_vector_math(module: Any) -> None:
