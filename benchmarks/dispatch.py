@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdispatch as jd
-from benchmarks.harness import Result, check_close, compile_bytecode, race, report
+from benchmarks.harness import Result, check_close, compile_bytecode, race, report_and_tabulate
 
 CALLS = 200
 BURST = 200
@@ -150,4 +150,4 @@ def run() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    report(run())
+    report_and_tabulate(run())

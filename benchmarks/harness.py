@@ -40,6 +40,15 @@ def report(results: Any) -> None:
         print(result, flush=True)
 
 
+def report_and_tabulate(results: Iterable[Result]) -> None:
+    """As `report`, and then prints the ratios as a table for the manual."""
+    rows = []
+    for result in results:
+        report([result])
+        rows.append([result.name, f"{result.ratio:.2f}"])
+    print("\n" + table(["What", f"JAX {jax.__version__}"], rows))
+
+
 def check_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
     """Asserts that two pytrees agree, relative to the largest value of each expected array."""
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):

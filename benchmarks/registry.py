@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 
 import jdispatch as jd
-from benchmarks.harness import Result, check_close, race, report
+from benchmarks.harness import Result, check_close, race, report_and_tabulate
 
 X = jnp.arange(8.0)
 MANY, REDEFINITIONS = 10_000, 1_000
@@ -72,4 +72,4 @@ def run() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    report(run())
+    report_and_tabulate(run())

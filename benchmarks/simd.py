@@ -13,7 +13,7 @@ import numpy as np
 import jdispatch as jd
 from jdispatch import simd
 
-from .harness import Result, check_close, race, report, table
+from .harness import Result, check_close, race, report_and_tabulate
 
 MATH = {
     "exp": jnp.exp, "expm1": jnp.expm1, "log": jnp.log, "log1p": jnp.log1p, "tanh": jnp.tanh,
@@ -27,7 +27,7 @@ def _speedup(ours: Callable[..., Any], theirs: Callable[..., Any], *arrays: np.n
     operands, forms = jax.device_put(arrays), {"ours": jax.jit(ours), "theirs": jax.jit(theirs)}
     check_close(*(form(*operands) for form in forms.values()), 1e-5)
     rivals = {name: lambda form=form: form(*operands) for name, form in forms.items()}
-    seconds = race(rivals, turn=0.01, pause=0.001)
+    seconds = race(rivals, rounds=15, turn=0.005, pause=0.001)
     return seconds["theirs"] / seconds["ours"]
 
 
@@ -140,14 +140,10 @@ def against_the_shipped_kernel() -> Iterator[Result]:
         yield Result(name, speedup, round(1 / 1.3, 2))
 
 
-def main() -> None:
-    results = []
+def run() -> Iterator[Result]:
     for part in (functions, plain_kernels, steps_of_the_manual, against_the_shipped_kernel):
-        for result in part():
-            results.append(result)
-            report([result])
-    print("\n" + table(["Kernel", "Speed-up"], ([r.name, f"{r.ratio:.2f}x"] for r in results)))
+        yield from part()
 
 
 if __name__ == "__main__":
-    main()
+    report_and_tabulate(run())

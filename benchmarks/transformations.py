@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jdispatch as jd
-from benchmarks.harness import Result, check_close, race, report
+from benchmarks.harness import Result, check_close, race, report_and_tabulate
 from examples.quickstart import recurrence, scan_time
 
 
@@ -92,4 +92,4 @@ def run() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    report(run())
+    report_and_tabulate(run())

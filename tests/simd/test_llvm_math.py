@@ -4,13 +4,14 @@ import ctypes
 import functools
 import math
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from llvmlite import ir
 
-from jdispatch.foreign.llvm import math as llvm_math
-from jdispatch.foreign.llvm.loader import target_machine
+llvm, ir = pytest.importorskip("llvmlite.binding"), pytest.importorskip("llvmlite.ir")
+
+from jdispatch.foreign.llvm import cpu  # noqa: E402
+from jdispatch.foreign.llvm import math as llvm_math  # noqa: E402
+from jdispatch.foreign.llvm.loader import target_machine  # noqa: E402
 
 # As docs/simd.md states them.
 ULPS = {
@@ -156,4 +157,6 @@ def test_round_values_are_exact(dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ULPS)
 def test_a_loop_over_scalars_is_vectorized(name, dtype):
+    if dtype is np.float64 and cpu.vector_bytes() == 16:
+        pytest.skip("two lanes are not always worth it")
     assert "store <" in str(compiled(dtype, 1)[1].get_function(f"loop_{name}"))

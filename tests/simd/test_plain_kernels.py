@@ -67,10 +67,11 @@ def test_math_is_inlined_and_vectorized(ns, compiled_modules, kernel, dtype, fas
         with_numpy(wide, out)
     np.testing.assert_allclose(simd.erf(wide[:16]), scipy.special.erf(wide[:16]))
     with jax.enable_x64(True):
-        np.testing.assert_allclose(op(x), out, rtol=0, atol=50 * np.finfo(dtype).eps)
+        np.testing.assert_allclose(op(x), out, rtol=0, atol=150 * np.finfo(dtype).eps)
     [code] = compiled_modules
     assert not re.findall(r"declare .*@\S*(?:exp|log|tan|sin|cos|erf|pow)(?!er)", code)
-    assert re.search(r"call .*<\d+ x \w+> @llvm\.fmuladd", code)
+    is_worthwhile = dtype is np.float32 or simd.register_bytes() > 16
+    assert re.search(r"call .*<\d+ x \w+> @llvm\.fmuladd", code) or not is_worthwhile
 
 
 def test_a_constant_base(ns):

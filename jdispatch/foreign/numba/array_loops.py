@@ -70,7 +70,7 @@ class _Array:
             [start, *self.shape, *self.strides],
             [other_start, *other.shape, *other.strides],
         )
-        return overlaps & ~functools.reduce(Value.__and__, map(Value.equals, mine, theirs))
+        return overlaps & ~functools.reduce(operator.and_, map(Value.equals, mine, theirs))
 
 
 class _Source:
@@ -115,7 +115,7 @@ class _Source:
         It yields the index, and whether no operand is broadcast along the last axis.
         """
         tests = (array.shape[-1].equals(shape[-1]) for array in self.arrays if array.shape)
-        is_full = functools.reduce(Value.__and__, tests, self.one.equals(1))
+        is_full = functools.reduce(operator.and_, tests, self.one.equals(1))
         with self.builder.if_else(is_full.ir) as branches:
             for branch, version in zip(branches, (True, False)):
                 with branch, self.nest(shape[:-1]) as index:
@@ -150,7 +150,7 @@ class _Source:
         clashes = [target.clashes_with(array) for array in self.arrays]
         if not clashes:
             return self._fill(target, True)
-        with self.builder.if_else(functools.reduce(Value.__or__, clashes).ir, False) as (
+        with self.builder.if_else(functools.reduce(operator.or_, clashes).ir, False) as (
             some,
             none,
         ):
@@ -206,7 +206,7 @@ def _compiled(lowerer: Any, formula: Any, dtype: Any) -> _Source:
 
 def _reduced(source: _Source, what: str) -> Value:
     """The result in float64."""
-    count = functools.reduce(Value.__mul__, source.shape)
+    count = functools.reduce(operator.mul, source.shape)
     if what in ("max", "min"):
         source.require(count > 0, f"an empty array has no {what}imum")
         start = float("-inf" if what == "max" else "inf")

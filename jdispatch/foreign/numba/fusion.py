@@ -92,7 +92,7 @@ class _Block:
 
     def _absorbed(self, var: Any) -> Any:
         """The formula behind `var`, taken out of the block if nothing else needs its array."""
-        source = self.movable.get(var.name)
+        source: Any = self.movable.get(var.name)
         is_single_use = self.mentions[var.name] == 2
         if is_single_use and _operation(source) == "arrayexpr" and self._is_plain(source.value):
             self._remove(source)
@@ -129,7 +129,8 @@ class _Block:
         return ir.Assign(expression, var, expression.loc)
 
     def _reduction(self, statement: Any) -> Any:
-        call, method = statement.value, self.movable.get(statement.value.func.name)
+        call = statement.value
+        method: Any = self.movable.get(call.func.name)
         function = self._type(call.func)
         if call.kws or call.vararg:
             return None
