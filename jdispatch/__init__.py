@@ -32,6 +32,7 @@ from jdispatch.foreign import (
     numba_helper,
     numba_kernel,
     numpy_kernel,
+    torch_kernel,
 )
 from jdispatch.registry import interfaces, traits
 from jdispatch.schema import Schema, parse_schema
@@ -89,6 +90,7 @@ __all__ = [  # noqa: RUF022
     "cuda_kernel",
     "ffi_kernel",
     "interpret",
+    "torch_kernel",
     # Choosing and checking
     "use_kernel",
     "explain",

@@ -139,10 +139,13 @@ def _declared(
     elif (offer := next((offer for offer in offers if offer is not None), None)) is not None:
         results, source = tuple(offer), "a trait"
     else:
-        results = shapes.results(guess)
+        asked = table.self_describing if guess else None
+        results = shapes.results(guess and not asked)
         absent = {result for index, result in schema.written.items() if values[index] is None}
         if schema.is_varret or any(r is None and i not in absent for i, r in enumerate(results)):
-            return None
+            if not asked:
+                return None
+            results, source = asked.fn.result_types(schema, values), f"kernel `{asked.name}`"
     template, leaves = split_results(schema, results, source)
     if not all(hasattr(leaf, "shape") for leaf in leaves):
         raise ShapeError(message(schema, f"{source} must return `jax.ShapeDtypeStruct`s"))

@@ -91,6 +91,20 @@ class ForeignKernel(abc.ABC):
         return f"<{self.kind} kernel {name}>" if name else f"<{self.kind} kernel>"
 
 
+class SelfDescribingKernel(ForeignKernel):
+    """A kernel that can give result types and derivatives, for an operator that has no others."""
+
+    @abc.abstractmethod
+    def result_types(self, schema: Schema, values: Sequence[Any]) -> tuple[Any, ...]:
+        """As `KernelCall.results`, for arguments as in `KernelCall.arguments`."""
+
+    @abc.abstractmethod
+    def push(
+        self, call: KernelCall, operands: Sequence[jax.Array], tangents: Mapping[int, jax.Array]
+    ) -> Sequence[jax.Array]:
+        """The floating-point results' tangents, in a form that JAX can transpose."""
+
+
 def python_function(kernel: Any) -> Any:
     """The function behind a kernel of any kind; `None` if it has none."""
     return kernel.function if isinstance(kernel, ForeignKernel) else kernel

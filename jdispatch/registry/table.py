@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from jdispatch.errors import RegistrationError
 from jdispatch.registry.fingerprint import fingerprint
-from jdispatch.registry.foreign_kernel import ForeignKernel
+from jdispatch.registry.foreign_kernel import ForeignKernel, SelfDescribingKernel
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.traits import Trait
@@ -83,6 +83,12 @@ class Table:
         """The catch-all kernel, if JAX can trace it."""
         kernel = self.kernels.get(CATCH_ALL)
         return None if kernel is None or kernel.is_foreign else kernel
+
+    @property
+    def self_describing(self) -> Any:
+        """The first kernel that can tell result types and derivatives itself, if there is one."""
+        kernels = self.kernels.values()
+        return next((k for k in kernels if isinstance(k.fn, SelfDescribingKernel)), None)
 
     @property
     def functions(self) -> list[Any]:

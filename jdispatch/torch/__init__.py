@@ -1,7 +1,8 @@
-"""Runs programs exported from PyTorch as JAX functions. Importing this imports PyTorch."""
+"""PyTorch models as JAX functions, and the reverse. Importing this imports PyTorch."""
 
 from jdispatch.errors import UnsupportedError
 from jdispatch.torch.model import Model, from_exported, from_module
+from jdispatch.torch.reverse import to_torch
 from jdispatch.torch.trees import Fields
 
-__all__ = ["Fields", "Model", "UnsupportedError", "from_exported", "from_module"]
+__all__ = ["Fields", "Model", "UnsupportedError", "from_exported", "from_module", "to_torch"]

@@ -13,7 +13,8 @@ from jax.core import max_dim, min_dim
 from jdispatch.errors import ShapeError
 from jdispatch.foreign.torch.internals import SIZE_FUNCTIONS
 from jdispatch.torch.graph import Check, Graph
-from jdispatch.torch.markers import REGRADED, regraded
+from jdispatch.torch.markers import REGRADED
+from jdispatch_kernels.aten.gradients import with_gradient_of
 
 _aten, _higher_order = torch.ops.aten, torch.ops.higher_order
 
@@ -85,7 +86,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     _aten._assert_async.msg: _assert_value,
     _aten._linalg_check_errors.default: _assert_solved,
     _aten._print.default: lambda text: jax.debug.print("{}", text, ordered=True),
-    REGRADED: regraded,
+    REGRADED: with_gradient_of,
     _higher_order.cond: _cond,
     _higher_order.while_loop: _while_loop,
     _higher_order.scan: _scan,

@@ -1,6 +1,5 @@
 """Exports a module, and records what `torch.export.export` alone would lose."""
 
-import copy
 import dataclasses
 import functools
 import sys
@@ -12,15 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from jdispatch.errors import DerivativeError
 from jdispatch.foreign.torch import internals
 from jdispatch.foreign.torch.internals import pytree
+from jdispatch.foreign.torch.tensors import to_dtype
 from jdispatch.importing import in_64_bits
 from jdispatch.torch.markers import FUNCTION
-from jdispatch.torch.nodes import is_inexact
-from jdispatch.torch.values import to_dtype
+from jdispatch.torch.nodes import draws, is_inexact
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__
 _SWITCHES = torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__
@@ -175,21 +173,17 @@ class Backward:
         try:
             examples = tuple(torch.empty(shape, dtype=getattr(torch, d)) for shape, d in types)
             with torch.inference_mode(False), torch.enable_grad():
-                traced = make_fx(pull, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+                traced = internals.traced(pull, *examples)
             traced.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
-            if any(map(_is_random, traced.graph.nodes)):
+            if any(map(draws, traced.graph.nodes)):
                 raise RuntimeError("it draws random numbers, or reads those that `forward` drew")
             traced.recompile()
-            return self._convert(torch.export.export(copy.copy(traced), examples))
+            return self._convert(torch.export.export(traced, examples))
         except Exception as error:
             raise DerivativeError(
                 f"the `backward` of the autograd function `{call.function.__name__}` can't be "
                 f"converted: {error}"
             ) from error
-
-
-def _is_random(node: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _no_gradient(x: Any) -> np.ndarray:

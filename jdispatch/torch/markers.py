@@ -38,14 +38,6 @@ Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Sequence[Any]
 """From a call's inputs, its sizes and its outputs' cotangents to a gradient for each input."""
 
 
-@jax.custom_jvp
-def regraded(value: jax.Array, like: jax.Array) -> jax.Array:
-    return value
-
-
-regraded.defjvp(lambda primals, tangents: (regraded(*primals), tangents[1]))
-
-
 @dataclasses.dataclass(frozen=True)
 class Functions:
     """What `FUNCTION` means, given the `backward` of each call."""

@@ -48,9 +48,10 @@ def call_functionally(
     args = [value(name, written) for name, keyword, written in arguments if not keyword]
     kwargs = {name: value(name, written) for name, keyword, written in arguments if keyword}
     names = [name for name, _, written in arguments if written]
-    if len(op.schema.functional_returns) != results + len(names):
+    is_ours = isinstance(op, jd.Operator)
+    if is_ours and len(op.schema.functional_returns) != results + len(names):
         raise jd.ArgumentError(f"PyTorch's writes to {names}, so `{op.schema}` must do the same")
-    returned = op.functional(*args, **kwargs)
+    returned = (op.functional if is_ours else op)(*args, **kwargs)
     returned = [returned] if results + len(names) == 1 else list(returned)
     for name, new in zip(names, returned[results:]):
         if f"_{name}_length" in given:

@@ -61,6 +61,14 @@ def uses_default_dtype(node: Node) -> bool:
     return not (has_dtype or has_floats or "float_power" in name_of(node.target))
 
 
+def draws(node: Node) -> bool:
+    """Whether the node draws random numbers. Attention and dropout are tagged even if idle."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = {a.name: a.default_value for a in schema_of(node.target).arguments} | arguments_of(node)
+    return given.get("dropout_p") != 0 and given.get("train") is not False
+
+
 def insert(before: Node, like: Node | None, target: Any, *args: Any) -> Node:
     """Adds a call whose value has the type of that of `like`."""
     with before.graph.inserting_before(before):

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,16 +14,19 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 import jdispatch as jd
 from jdispatch.errors import UnsupportedError
 from jdispatch.foreign.torch.internals import schema_of
+from jdispatch.foreign.torch.tensors import to_dtype
 from jdispatch.importing import in_64_bits
 from jdispatch.torch import nodes
 from jdispatch.torch.builtins import BUILTINS, IGNORED
 from jdispatch.torch.chains import fuse
 from jdispatch.torch.decomposition import counterparts
+from jdispatch.torch.fallback import Fallback
 from jdispatch.torch.graph import Graph, Step, Variable
 from jdispatch.torch.markers import FUNCTION, Functions
 from jdispatch.torch.mutation import call_functionally, is_plain_view
 from jdispatch.torch.nodes import name_of
-from jdispatch.torch.values import to_attribute, to_dtype
+from jdispatch.torch.values import to_attribute
+from jdispatch_kernels.aten import random_key
 
 _aten = torch.ops.aten
 _FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
@@ -49,12 +51,9 @@ class Reader:
         graph = self._graph(program.graph_module)
         lines = [f"  {why} ({count}x)" for why, count in sorted(self._refusals.items())]
         if lines:
-            lines.insert(0, "the program has calls that can't be converted:")
-        if missing := [overload for overload, ours in self._found.items() if ours is None]:
-            lines.append("the program calls operators that jdispatch lacks. Define them:")
-            lines += (_stub(schema_of(overload)) for overload in missing)
-        if lines:
-            raise UnsupportedError("\n".join(lines))
+            raise UnsupportedError(
+                "\n".join(["the program has calls that can't be converted:", *lines])
+            )
         # Tokens only keep calls with effects in order, as the steps are anyway.
         tokens = sum(spec.kind.name == "TOKEN" for spec in program.graph_signature.input_specs)
         return Graph(graph.inputs[tokens:], graph.steps, graph.outputs[tokens:])
@@ -93,7 +92,9 @@ class Reader:
                 self._refusals[f"{name_of(overload)} writes to a strided view of a tensor"] += 1
             arguments = [(a.name, a.kwarg_only, a.is_write) for a in schema_of(overload).arguments]
             results = len(schema_of(overload).returns)
-            fn = functools.partial(call_functionally, self._operator(overload), arguments, results)
+            fn = functools.partial(
+                call_functionally, self._operator(overload, node), arguments, results
+            )
             return name_of(overload), fn, (), {**_defaults(overload), **node.kwargs}
         if target in BUILTINS or schema_of(target) is None:
             name = getattr(target, "__name__", str(target))
@@ -111,19 +112,30 @@ class Reader:
             given["dtype"] = node.meta["val"].dtype
         if node.meta.get("unbacked_bindings") and target.namespace == "aten":
             self.is_jittable = False
-        if _draws(node):
+        if nodes.draws(node):
             self.is_jittable = False
         args = []
         for argument in schema.arguments:
             if argument.kwarg_only or argument.name not in given:
                 break
             args.append(given.pop(argument.name))
-        return name_of(target), self._operator(target), args, given
+        return name_of(target), self._operator(target, node), args, given
 
-    def _operator(self, overload: Any) -> Any:
+    def _operator(self, overload: Any, node: Any) -> Any:
+        """The jdispatch operator of the same name, or else PyTorch's own."""
         if overload not in self._found:
             self._found[overload] = counterparts([overload]).get(overload)
-        return self._found[overload]
+        if self._found[overload] is not None:
+            return self._found[overload]
+        if any(x.layout != torch.strided for x in nodes.tensors_of(node)):
+            self._refusals[f"{name_of(overload)} makes a sparse tensor"] += 1
+        if not (schema_of(overload).returns or schema_of(overload).is_mutable):
+            self._refusals[
+                f"{name_of(overload)} is called for its effect; define it with `jd.op`"
+            ] += 1
+        needs_values = bool(node.meta.get("unbacked_bindings"))
+        self.is_jittable &= not needs_values
+        return Fallback(overload, nodes.draws(node), needs_values)
 
 
 def _drop_tokens(graph: Any) -> None:
@@ -152,23 +164,29 @@ def _in_recorded_widths(node: Any, fn: Callable[..., Any]) -> Callable[..., Any]
         fn = functools.partial(_promoted, fn, to_dtype(node.meta["val"].dtype))
     if dtypes.isdisjoint(_WIDE):
         return fn
-    # Draws and sizes that depend on values need the caller's own trace.
-    is_traceable = not (_draws(node) or node.meta.get("unbacked_bindings") or _has_mask(node))
+    if nodes.draws(node):
+        return functools.partial(_drawing_in_64_bits, fn)
+    # Sizes that depend on values need the caller's own trace.
+    is_traceable = not (node.meta.get("unbacked_bindings") or _has_mask(node))
     gives_floats = any(map(nodes.is_inexact, nodes.tensors_of(node)))
     has_doubles = is_traceable and gives_floats and not dtypes.isdisjoint(_DOUBLES)
     return lambda *args, **kwargs: in_64_bits(lambda: fn(*args, **kwargs), has_doubles)
 
 
+def _drawing_in_64_bits(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """JAX needs its flag to lower such a draw too, so that gets a trace and a key of its own."""
+    seeds = jd.ops.aten.randint(2**31 - 1, [2])
+
+    def draw() -> Any:
+        with random_key(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])):
+            return fn(*args, **kwargs)
+
+    return in_64_bits(draw, True)
+
+
 def _promoted(fn: Callable[..., Any], dtype: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `fn` on floats of the export's default dtype, where it would choose float32."""
     return fn(*(x.astype(dtype) if isinstance(x, jax.Array) else x for x in args), **kwargs)
-
-
-def _draws(node: Any) -> bool:
-    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return (
-        is_seeded and {**_defaults(node.target), **nodes.arguments_of(node)}.get("dropout_p") != 0
-    )
 
 
 def _has_mask(node: Any) -> bool:
@@ -177,19 +195,6 @@ def _has_mask(node: Any) -> bool:
         return False
     masks = (x for x in nodes.tensors_of(*filter(None, node.args[1])) if x.dtype == torch.bool)
     return any(True for _ in masks) and node.args[2].meta["val"].ndim > 0
-
-
-def _stub(schema: Any) -> str:
-    text = str(schema)
-    name = schema.name.partition("::")[2]
-    return f"\n@jd.op({text!r})\ndef {name}{_parameters(jd.parse_schema(text))}: ..."
-
-
-def _parameters(schema: jd.Schema) -> inspect.Signature:
-    """A kernel's parameters, which need no defaults."""
-    return inspect.Signature(
-        [inspect.Parameter(p.name, p.kind) for p in schema.signature.parameters.values()]
-    )
 
 
 def _defaults(overload: Any) -> dict[str, Any]:

@@ -2,20 +2,13 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import torch
 
 from jdispatch.errors import UnsupportedError
 from jdispatch.foreign.torch.internals import FakeTensor
+from jdispatch.foreign.torch.tensors import as_array, to_dtype
 from jdispatch.importing import TensorType
-
-
-def to_dtype(dtype: torch.dtype) -> np.dtype:
-    try:
-        return jnp.dtype(str(dtype).removeprefix("torch."))
-    except TypeError:
-        raise UnsupportedError(f"JAX has no dtype like {dtype}") from None
 
 
 def to_array(name: str, tensor: torch.Tensor) -> np.ndarray:
@@ -28,11 +21,7 @@ def to_array(name: str, tensor: torch.Tensor) -> np.ndarray:
     if tensor.is_meta or tensor.layout != torch.strided:
         kind = "on the meta device, so it has no values" if tensor.is_meta else tensor.layout
         raise UnsupportedError(f"`{name}` is {kind}; only dense tensors with values convert")
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach())
-    # As bytes, because PyTorch hands NumPy no bfloat16 or float8.
-    array = flat.view(torch.uint8).numpy().view(to_dtype(tensor.dtype))
-    return array.reshape(tensor.shape)
+    return np.array(as_array(tensor), order="C")
 
 
 def to_type(tensor: torch.Tensor) -> TensorType:

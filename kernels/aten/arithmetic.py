@@ -48,14 +48,14 @@ def define_binary(
         jd.op(f"aten::{on_number}(Tensor self, Scalar other{rest[1]}) -> Tensor")(number_kernel)
 
 
-def _compute(fn: Callable[..., Array], dtype: np.dtype, *operands: Array) -> Array:
+def compute(fn: Callable[..., Array], dtype: np.dtype, *operands: Array) -> Array:
     return cast(fn(*(cast(x, working(dtype)) for x in operands)), dtype)
 
 
 def _add(dtype: np.dtype, x: Array, other: Array, alpha: Array) -> Array:
     if category(dtype) < FLOAT:
         require("`alpha` for integer tensors", jnp.result_type(alpha), BOOL, INTEGER)
-    return _compute(lambda a, b, scale: a + scale * b, dtype, x, other, alpha)
+    return compute(lambda a, b, scale: a + scale * b, dtype, x, other, alpha)
 
 
 def _sub(dtype: np.dtype, x: Array, other: Array, alpha: Array) -> Array:
@@ -69,7 +69,7 @@ def _rsub(dtype: np.dtype, x: Array, other: Array, alpha: Array) -> Array:
 
 
 def _mul(dtype: np.dtype, x: Array, other: Array) -> Array:
-    return _compute(jnp.multiply, dtype, x, other)
+    return compute(jnp.multiply, dtype, x, other)
 
 
 def _floor_quotient(a: Array, b: Array) -> Array:
@@ -87,14 +87,14 @@ def _truncated_quotient(a: Array, b: Array) -> Array:
 def _on_reals(fn: Callable[[Array, Array], Array]) -> Binary:
     def kernel(dtype: np.dtype, x: Array, other: Array) -> Array:
         require("the operands' common type", dtype, INTEGER, FLOAT)
-        return _compute(fn, dtype, x, other)
+        return compute(fn, dtype, x, other)
 
     return kernel
 
 
 def _div(dtype: np.dtype, x: Array, other: Array, rounding_mode: str | None = None) -> Array:
     if one_of("rounding_mode", rounding_mode, (None, "floor", "trunc")) is None:
-        return _compute(jnp.divide, inexact(dtype), x, other)
+        return compute(jnp.divide, inexact(dtype), x, other)
     quotient = _floor_quotient if rounding_mode == "floor" else _truncated_quotient
     return _on_reals(quotient)(dtype, x, other)
 
@@ -107,7 +107,7 @@ def _angle(y: Array, x: Array) -> Array:
 
 
 def _atan2(dtype: np.dtype, y: Array, x: Array) -> Array:
-    return _compute(_angle, inexact(dtype), y, x)
+    return compute(_angle, inexact(dtype), y, x)
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:
@@ -146,6 +146,19 @@ define_binary(_on_reals(jnp.remainder), "remainder.Tensor", "remainder.Scalar")
 define_binary(_atan2, "atan2")
 
 
+def _shift(move: Callable[[Array, Array], Array]) -> Binary:
+    def kernel(dtype: np.dtype, x: Array, other: Array) -> Array:
+        require("the operands' common type", dtype, INTEGER)
+        return compute(move, dtype, x, other)
+
+    return kernel
+
+
+for _side, _move in {"left": jnp.left_shift, "right": jnp.right_shift}.items():
+    define_binary(_shift(_move), f"__{_side[0]}shift__.Tensor", f"__{_side[0]}shift__.Scalar")
+    define_binary(_shift(_move), *(f"bitwise_{_side}_shift.Tensor{s}" for s in ("", "_Scalar")))
+
+
 @jd.op("aten::atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)")
 def atan2_out(y: Array, x: Array, *, out: Array) -> Array:
     require("`out`", out.dtype, FLOAT, COMPLEX)
@@ -154,12 +167,12 @@ def atan2_out(y: Array, x: Array, *, out: Array) -> Array:
 
 @jd.op("aten::pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor")
 def pow_tensor(base: Array, exponent: Array) -> Array:
-    return _compute(_power, result_type(base, exponent), base, exponent)
+    return compute(_power, result_type(base, exponent), base, exponent)
 
 
 @jd.op("aten::pow.Scalar(Scalar self, Tensor exponent) -> Tensor")
 def pow_of_number(base: Array, exponent: Array) -> Array:
-    return _compute(_power, result_type(exponent, numbers=[base]), base, exponent)
+    return compute(_power, result_type(exponent, numbers=[base]), base, exponent)
 
 
 _ROOTS = {0.5: jnp.sqrt, -0.5: lax.rsqrt}
@@ -176,9 +189,9 @@ def pow_by_number(base: Array, exponent: Any) -> Array:
                 f"convert `self` to floats, or write the exponent as {float(exponent)}"
             )
         if exponent in range(-2, 4):
-            return _compute(lambda x: lax.integer_pow(x, int(exponent)), dtype, base)
+            return compute(lambda x: lax.integer_pow(x, int(exponent)), dtype, base)
         if exponent in _ROOTS:
-            return _compute(_ROOTS[exponent], dtype, base)
+            return compute(_ROOTS[exponent], dtype, base)
     wide = working(dtype)
     return cast(pow_tensor(cast(base, wide), cast(exponent, wide)), dtype)
 

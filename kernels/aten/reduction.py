@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 import jdispatch as jd
 
@@ -76,6 +76,31 @@ def cumsum(x: Array, dim: int, *, dtype: np.dtype | None) -> Array:
 def cumprod(x: Array, dim: int, *, dtype: np.dtype | None) -> Array:
     dtype = accumulator(x, dtype)
     return cast(jnp.cumprod(*with_axis(widen(cast(x, dtype)), dim)), dtype).reshape(x.shape)
+
+
+@jd.op("aten::logcumsumexp(Tensor self, int dim) -> Tensor")
+def logcumsumexp(x: Array, dim: int) -> Array:
+    require("`self`", x.dtype, FLOAT)
+    return cast(lax.cumlogsumexp(*with_axis(widen(x), dim)), x.dtype).reshape(x.shape)
+
+
+def _define_running_extreme(name: str, running: Reduce) -> None:
+    @jd.op(f"aten::{name}(Tensor self, int dim) -> (Tensor values, Tensor indices)")
+    def both(x: Array, dim: int) -> tuple[Array, Array]:
+        """The last of equal elements is the extreme, and a NaN beats any number."""
+        require("`self`", x.dtype, BOOL, INTEGER, FLOAT)
+        rows, axis = with_axis(x, dim)
+        keys = lax.stop_gradient(cast(rows, np.uint8) if x.dtype == bool else rows)
+        leads = (keys == running(keys, axis)) | (keys != keys)
+        where = lax.cummax(
+            jnp.where(leads, lax.broadcasted_iota(np.int32, rows.shape, axis), 0), axis
+        )
+        found = jnp.take_along_axis(rows, where, axis, mode="promise_in_bounds")
+        return found.reshape(x.shape), as_index(where).reshape(x.shape)
+
+
+_define_running_extreme("cummax", lax.cummax)
+_define_running_extreme("cummin", lax.cummin)
 
 
 def _root(x: Array, p: float = 2) -> Array:

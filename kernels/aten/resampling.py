@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,6 +105,51 @@ for _name, _rank, _taps in (
         f"aten::upsample_{_name}.vec(Tensor input, SymInt[]? output_size, bool align_corners, "
         "float[]? scale_factors) -> Tensor"
     )(functools.partial(_resize, rank=_rank, taps=_taps))
+
+
+def _triangle(d: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - d, 0)
+
+
+def _keys(d: np.ndarray) -> np.ndarray:
+    """Keys' cubic convolution, with Pillow's a = -0.5."""
+    far = np.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0)
+    return np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, far)
+
+
+def _resize_antialiased(
+    x: Array, size: Ints | None, align_corners: bool, scales: Any, *, curve: Any, reach: int
+) -> Array:
+    """The filter is stretched by as much as the image shrinks, and cut off at the border."""
+    if x.dtype != np.uint8:
+        require("`input`", x.dtype, FLOAT)
+    real = working(inexact(x.dtype))
+    out = cast(x, real)
+    for axis, length, step in reversed(_targets(x, 2, size, scales)):
+        old = x.shape[axis]
+        if length == old:
+            continue
+        if align_corners:
+            step = (old - 1) / (length - 1) if length > 1 else 0
+        centres, stretch = real.type(step) * (np.arange(length)[:, None] + 0.5), max(step, 1)
+        first = np.maximum(centres - reach * stretch + 0.5, 0).astype(np.int32)
+        pixels = first + np.arange(2 * math.ceil(reach * stretch) + 1, dtype=np.int32)
+        weights = curve(np.abs(pixels - centres + 0.5) / stretch) * (pixels < old)
+        weights = (weights / np.where(weights.any(1), weights.sum(1), 1)[:, None]).astype(real)
+        weights = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
+        out = jnp.where(weights != 0, out.take(pixels, axis, mode="clip") * weights, 0).sum(
+            axis + 1
+        )
+        if x.dtype == np.uint8:  # PyTorch rounds after each axis.
+            out = jnp.floor(jnp.clip(out + 0.5, 0, 255))
+    return cast(out, x.dtype)
+
+
+for _name, _curve, _reach in (("bilinear2d", _triangle, 1), ("bicubic2d", _keys, 2)):
+    jd.op(
+        f"aten::_upsample_{_name}_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, "
+        "float[]? scale_factors) -> Tensor"
+    )(functools.partial(_resize_antialiased, curve=_curve, reach=_reach))
 
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)

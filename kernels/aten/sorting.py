@@ -11,7 +11,8 @@ from jax import Array
 import jdispatch as jd
 
 from .arguments import one_of, require_rank, require_shape, with_axis
-from .dtypes import BOOL, FLOAT, INTEGER, as_index, cast, category, require, result_type
+from .dtypes import BOOL, FLOAT, INTEGER, as_index, cast, category, limits, require, result_type
+from .gradients import with_gradient_of
 
 _RESULTS = "(Tensor values, Tensor indices)"
 
@@ -69,6 +70,42 @@ def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Ar
         keys = ~keys
     order = jnp.moveaxis(jd.ops.array.top_k(keys, k)[1], -1, axis)
     return jnp.take_along_axis(x, order, axis, mode="promise_in_bounds"), as_index(order)
+
+
+def _define_median(name: str, skips_nan: bool) -> None:
+    @jd.op(f"aten::{name}.dim(Tensor self, int dim, bool keepdim=False) -> {_RESULTS}")
+    def along_axis(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+        """The lower of the two middle elements."""
+        require("`self`", x.dtype, INTEGER, FLOAT)
+        rows, axis = with_axis(x, dim)
+        if not rows.shape[axis]:
+            raise jd.ShapeError(f"an empty dimension has no median, and `self` has shape {x.shape}")
+        # NaNs sort last, so the first of them stands right after the numbers.
+        numbers = jnp.sum(rows == rows, axis, np.int32, keepdims=True)
+        rank = jnp.maximum(numbers - 1, 0) // 2
+        rank = rank if skips_nan else jnp.where(numbers < rows.shape[axis], numbers, rank)
+        where = jnp.take_along_axis(
+            argsort(rows, axis, False), rank, axis, mode="promise_in_bounds"
+        )
+        found = jnp.take_along_axis(rows, where, axis, mode="promise_in_bounds")
+        return (found, where) if keepdim and x.ndim else (found.squeeze(axis), where.squeeze(axis))
+
+    @jd.op(f"aten::{name}(Tensor self) -> Tensor")
+    def whole(x: Array) -> Array:
+        """The elements that equal the median share its gradient."""
+        if not x.size:
+            return jnp.full(
+                (), np.nan if category(x.dtype) == FLOAT else limits(x.dtype)[0], x.dtype
+            )
+        value = along_axis(jax.lax.stop_gradient(x).ravel(), 0, False)[0]
+        if category(x.dtype) != FLOAT:
+            return value
+        equal = (x == value) | (jnp.isnan(x) & jnp.isnan(value))
+        return with_gradient_of(value, jnp.mean(x, where=equal))
+
+
+_define_median("median", False)
+_define_median("nanmedian", True)
 
 
 @jd.op_family(

@@ -37,7 +37,10 @@ def test_samples(name, dtype):
 
 @pytest.mark.parametrize(
     "sample",
-    [pytest.param(s, marks=pytest.mark.xfail(reason=why), id=str(s)) for s, why in KNOWN.items()],
+    [
+        pytest.param(s, marks=pytest.mark.xfail(reason=why, raises=error), id=str(s))
+        for s, (why, error) in KNOWN.items()
+    ],
 )
 def test_known_differences(sample):
     check_sample(sample)

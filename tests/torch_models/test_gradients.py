@@ -29,7 +29,7 @@ def _stopped(self, x):
         with torch.autocast("cpu", enabled=False):
             scale = self.w.float().abs().max() + a.contiguous().type_as(x).sum()
         made, view = nn.functional.dropout(b, training=False).exp(), b[0]
-        c[:, 1:].mul_(2)
+        torch._foreach_mul_([c[:, 1:]], 2)
     made += self.w
     with torch.inference_mode():
         inferred = a.sin()

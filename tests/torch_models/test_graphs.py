@@ -186,21 +186,47 @@ def test_a_custom_operator_that_writes(library, ns):
     assert_same((output, updates["total"]), (model(x), model.total))
 
 
-def test_one_error_lists_all_that_is_missing(library, ns):
-    first = define(library, 'first(Tensor x, *, str how="a") -> Tensor', lambda x, how="a": x + 1)
-    second = define(library, "second.of(Tensor x, int[] in_) -> Tensor", lambda x, _: x * 2)
-    model = module(lambda self, x: second(first(first(x)), [1]).digamma())
-    program = export(model, torch.ones(2))
-    with pytest.raises(UnsupportedError) as caught:
-        from_exported(program)
-    _, *stubs = str(caught.value).split("\n\n")
-    assert stubs[0].endswith("def first(x, *, how): ...") and len(stubs) == 3
-    assert "aten::digamma(Tensor self) -> Tensor" in stubs[2]
-    for stub, body in zip(stubs, ["x + 1", "x * 2"]):
-        exec(stub.replace("...", f"return {body}"), {"jd": jd})
-    with jd.Library("aten", "FRAGMENT") as aten:
-        aten.define("digamma(Tensor self) -> Tensor", jax.lax.digamma)
-        assert_same(from_exported(program)[0]({}, jnp.ones(2)), model(torch.ones(2)))
+def test_other_operators_fall_back_to_pytorch(library, ns):
+    @torch.library.custom_op(f"{ns}::cube", mutates_args=())
+    def cube(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return (x**3).to(dtype)
+
+    cube.register_fake(lambda x, dtype: torch.empty_like(x, dtype=dtype))
+    cube.register_autograd(lambda ctx, g: (7 * g, None))
+    bump = define(
+        library, "bump(Tensor(a!) x, float by) -> ()", lambda x, by: x.add_(by) is None or None
+    )
+
+    def forward(self, x):
+        y, counts = self.linear(x), x.clone()
+        bump(counts, 2.0)
+        return cube(y, torch.float32), torch.special.bessel_j0(x) * counts, y.kthvalue(2)[0]
+
+    model, x = module(forward, linear=nn.Linear(3, 3)), torch.randn(2, 3)
+    apply, params = converted = convert(model, x)
+    check(model, x, converted=converted)
+    assert f"{ns}::cube" in str(jd.explain(apply, params, to_jax(x)))
+    with pytest.raises(jd.KernelNotFoundError, match=f"{ns}::(cube|bump)"):
+        jax.export.export(jax.jit(apply))(params, to_jax(x))
+
+
+def test_a_fallback_that_draws_or_depends_on_values():
+    apply, params = convert(module(lambda self, x: x.multinomial(1)), torch.ones(50, 3))
+
+    @jax.jit
+    def draw(key):
+        with random_key(key):
+            return apply(params, jnp.tile(jnp.array([1.0, 0, 1]), (50, 1)))
+
+    first, again, other = (draw(jax.random.key(seed)) for seed in (0, 0, 1))
+    assert (
+        (first == again).all() and (first != other).any() and set(first.ravel().tolist()) == {0, 2}
+    )
+
+    apply, params = convert(module(lambda self, x: x.masked_select(x > 0)), torch.ones(3))
+    x = jnp.array([3.0, -1, 2])
+    assert apply(params, x).tolist() == [3, 2]
+    assert jax.grad(lambda x: (apply(params, x) ** 2).sum())(x).tolist() == [6, 0, 4]
 
 
 def test_strides_that_arrays_lack_are_refused():

@@ -49,6 +49,7 @@ def numpy_kernel(
 
 class NumpyKernel(ForeignKernel):
     kind = "numpy"
+    language = "NumPy"
 
     def __init__(self, function: Callable[..., Any], zeroed: bool, per_block: bool) -> None:
         self.function, self.zeroed, self.per_block = function, zeroed, per_block
@@ -81,7 +82,7 @@ class NumpyKernel(ForeignKernel):
         frame = HostCall(call)
         args, kwargs = split_arguments(call.schema, frame.arguments)
         plan = Plan(
-            label=host.label(call, "NumPy"),
+            label=host.label(call, self.language),
             function=self.function,
             args=args,
             kwargs=kwargs,

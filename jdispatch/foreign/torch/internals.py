@@ -1,10 +1,13 @@
 """All that jdispatch takes from PyTorch's private modules and attributes."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
+import logging
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -102,3 +105,47 @@ def never_compile(fn: Callable[..., Any]) -> None:
 
 def _strategy(action: Any) -> Any:
     return torch._C._dynamo.eval_frame._FrameExecStrategy(action, action)
+
+
+version_of = operator.attrgetter("_version")
+"""How often a tensor has been written to."""
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Tensors that are made in the block have no values, and C++ code can't get at their memory."""
+    from torch._functorch import config
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    logger = logging.getLogger("torch._subclasses.fake_tensor")  # It logs what it also raises.
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with mode:
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def is_extension(fn: Any) -> bool:
+    """Whether `fn` is C++ code that is not PyTorch's and does not go through its dispatcher."""
+    return inspect.isbuiltin(fn) and (fn.__module__ or "torch").partition(".")[0] != "torch"
+
+
+def is_transforming() -> bool:
+    """Whether `torch.vmap` or another transformation of `torch.func` is running."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def traced(fn: Callable[..., Any], *examples: torch.Tensor) -> Any:
+    """The graph of all that `fn` calls, autograd's backward pass too."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+
+
+def traced_without_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` then records the operators that `fn` calls, and does not read its code."""
+    from torch._dynamo import nonstrict_trace
+
+    return nonstrict_trace(fn)

@@ -25,6 +25,7 @@ from jdispatch.primitive.autodiff.linear_map import (
 from jdispatch.primitive.autodiff.rules import Derivative, IncompleteRuleError
 from jdispatch.primitive.autodiff.smoothness import is_differentiable, is_reversible
 from jdispatch.primitive.call import CALL, Call
+from jdispatch.primitive.expansion import kernel_call
 from jdispatch.primitive.sharding.varying import inline
 from jdispatch.primitive.tracing import run_kernel, trace, trace_kernel
 from jdispatch.registry import contexts
@@ -80,6 +81,10 @@ def _jvp(call: Call, primals: list[Any], tangents: list[Any]) -> tuple[list[Any]
         pushed = derivative.by_jvp_rule(point, given)
     elif _linear_operands(derivative):
         pushed = _by_linearity(derivative, point, given)
+    elif kernel := table.self_describing:
+        described = dataclasses.replace(kernel_call(call, types, "cpu"), kernel_name=kernel.name)
+        found = kernel.fn.push(described, primals, dict(zip(moving, given)))
+        pushed = list(map(avals.conform, found, derivative.output_types))
     else:
         raise _no_derivative(call, "it has no derivative rule and no catch-all that JAX can trace")
     for position, tangent in enumerate(pushed):

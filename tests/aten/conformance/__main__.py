@@ -19,7 +19,7 @@ def outcome(sample, calls):
         for call in calls:
             check(call)
     except Exception as error:  # Whatever goes wrong counts against this sample alone.
-        if sample in KNOWN:
+        if sample in KNOWN and isinstance(error, KNOWN[sample][1]):
             return "Known differences"
         lines = [line for line in str(error).splitlines() if line.strip()][:6]
         print(

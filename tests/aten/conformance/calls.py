@@ -29,7 +29,8 @@ UNSPECIFIED_VALUES = {
 # Sums of many terms round in proportion to the terms, however small the sum comes out.
 ACCUMULATING = (
     "mm", "matmul", "linear", "conv", "norm", "fft", "sum", "softmax", "attention", "dist",
-    "entropy", "grid_sampler", "upsample", "embedding", "avg_pool", "var", "std",
+    "entropy", "grid_sampler", "upsample", "embedding", "avg_pool", "var", "std", "linalg",
+    "cholesky",
 )  # fmt: skip
 CONSTANTS = {"running_mean", "running_var", "mean", "rstd"}
 # (rtol, atol). PyTorch's own for float32 are (1.3e-6, 1e-5); its tests loosen them op by op.

@@ -129,4 +129,27 @@ def _others():
     yield call(aten.sym_is_contiguous.default, normal(2, 1, 3, 4), torch.channels_last)
 
 
-OWN_CALLS = [*_with_numbers(), *_backward_passes(), *_layers(), *_others()]
+def _scientific():
+    edges = torch.tensor([-2.5, 0.25, 6, 40])
+    for name in ("digamma", "lgamma", "special_erfcx"):
+        yield call(getattr(aten, name).default, edges)
+    yield call(aten.polygamma.default, 1, edges)
+    gaps = torch.tensor([[2, 5, 5, torch.nan, 7, 1], [3, 1, 1, 4, 0, 9]])
+    for name in ("cummax", "cummin"):
+        yield call(getattr(aten, name).default, gaps, 1)
+    yield call(aten.nanmedian.default, gaps)
+    yield call(aten.median.dim, gaps.cumsum(0), 1)
+    counts = torch.tensor([1, 40, 64])
+    for side in ("left", "right"):
+        yield call(getattr(aten, f"__{side[0]}shift__").Tensor, _INTS, counts)
+        yield call(getattr(aten, f"__{side[0]}shift__").Scalar, _INTS, 2)
+        yield call(getattr(aten, f"bitwise_{side}_shift").Tensor_Scalar, _INTS, 2)
+    for overload in (aten._upsample_bilinear2d_aa.vec, aten._upsample_bicubic2d_aa.vec):
+        yield call(overload, normal(1, 2, 11, 6), None, False, [0.3, 1.7])
+        yield call(overload, normal(1, 2, 11, 6), [4, 6], True, None)
+    # A vector's sign is open, and that of a vector of one element is not.
+    yield call(aten.linalg_eigh.default, normal(2, 1, 1))
+    yield call(aten.linalg_svd.default, torch.tensor([[-2.0]]))
+
+
+OWN_CALLS = [*_scientific(), *_with_numbers(), *_backward_passes(), *_layers(), *_others()]

@@ -22,17 +22,22 @@ _OTHER_NAMES = {
     "T", "__getitem__", "__rpow__", "__rsub__", "bool", "cdist", "cross_entropy", "embedding_bag",
     "fft", "fftn", "float", "grid_sample", "hfft", "ifft2", "ihfft", "interpolate", "irfft",
     "irfftn", "item", "long", "pad", "pdist", "rfft", "rfftn", "to", "vector_norm",
+    "cholesky", "det", "eigvalsh", "erfcx", "i0e", "i1", "i1e", "inv", "log_ndtr", "ndtri", "qr",
+    "slogdet", "solve", "solve_triangular", "svdvals",
 }  # fmt: skip
-# Other operators under our names. Circular padding only slices memory that it has yet to fill.
+# Other operators under our names, and repeats. Circular padding only slices memory that it has yet to fill.
 _NOT_OURS = (
-    "masked.", "sparse.", "special.", "linalg.diagonal", "bmm.triton", "nn.functional.pad.circular",
+    "masked.", "sparse.", "linalg.diagonal", "bmm.triton", "nn.functional.pad.circular",
+    "special.polygamma", "polygamma.polygamma_n_1", "polygamma.polygamma_n_2",
+    "polygamma.polygamma_n_3", "polygamma.polygamma_n_4",
+    "cholesky.", "svd.", "qr.",
 )  # fmt: skip
 
 
 def _is_ours(info):
     name = info.name.rpartition(".")[2]
     known = name in _OTHER_NAMES or name in dir(jd.ops.aten)
-    return known and not info.full_name.startswith(_NOT_OURS)
+    return known and not f"{info.full_name}.".startswith(_NOT_OURS)
 
 
 INFOS = {info.full_name: info for info in op_db if _is_ours(info)}
