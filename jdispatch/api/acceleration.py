@@ -49,7 +49,7 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
-        if jax.config.jax_disable_jit:
+        if compat.disable_jit.value:
             return fn(*args, **kwargs)
         frame, arrays = _Frame.split((args, kwargs))
         frame, arrays = (jitted if frame.is_reusable else run)(frame, arrays)

@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from jdispatch.api.invocation import Invoker
+from jdispatch.api.patterns import add_pattern
 from jdispatch.base.display import Sheet, Shown
 from jdispatch.base.tracebacks import boundary, shorten
 from jdispatch.errors import (
@@ -239,6 +240,30 @@ class Operator(Shown, Generic[P, R]):
     def register_sampler(self, fn: F) -> F:
         """`fn(rng, *args)` turns `jax.ShapeDtypeStruct`s into valid arguments for `autotune`."""
         return self._register(Rule.SAMPLER, fn)
+
+    @boundary
+    def register_pattern(
+        self,
+        fn: Any = None,
+        *,
+        example: Sequence[Any] | None = None,
+        options: Callable[..., Iterable[Mapping[str, Any]]] | None = None,
+        replacement: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Has an accelerated program call the operator where it computes the same as `fn`.
+
+        `fn` is plain JAX code. Its parameters are named as the operator's arguments, and the
+        `float` ones are read off the program. Without `fn`, returns a decorator.
+
+        Args:
+            example: An array or a `jax.ShapeDtypeStruct` for each of `fn`'s leading parameters,
+                with no axis of size 1. By default they follow the schema.
+            options: Takes those arrays' types, and lists dicts of the other parameters to try.
+            replacement: Called in place of the operator with `fn`'s parameters, which may then be
+                any. It may return `NotImplemented`, and declare the keyword `match`.
+        """
+        add = functools.partial(add_pattern, self, self._entry, example, options, replacement)
+        return boundary(add) if fn is None else add(fn)
 
     @boundary
     def register_interface(self, interface: type, implementation: Any = None) -> Any:

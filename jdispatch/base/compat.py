@@ -40,6 +40,7 @@ OrderedIOEffect = _callback.OrderedIOEffect
 ordered_debug_effect = _debugging.ordered_debug_effect
 check_vma = _config._check_vma
 explicit_x64_dtypes = _config.explicit_x64_dtypes
+disable_jit = _config.disable_jit
 no_axis_name = _core.no_axis_name
 with_axes = _core.extend_axis_env_nd
 is_eager = _core.trace_state_clean
@@ -181,12 +182,27 @@ def lowering_platform(device: Any) -> str:
     return _xla_bridge.canonicalize_platform(device.platform)
 
 
+def default_platform() -> str:
+    """The platform that a program is lowered for unless its arguments say otherwise."""
+    default = _config.default_device.value
+    name = getattr(default, "platform", default) or _xla_bridge.default_backend()
+    return _xla_bridge.canonicalize_platform(name)
+
+
 def user_line(source_info: Any) -> str:
     """The file and line of the user's code that made an equation. Installed packages come last."""
     frames = list(_source_info.user_frames(source_info.traceback))
     own = (frame for frame in frames if "-packages" + os.sep not in frame.file_name)
     frame = next(own, frames[0] if frames else None)
     return f"{frame.file_name}:{frame.start_line}" if frame else ""
+
+
+def is_own_softmax(eqn: Any) -> bool:
+    """Whether it is JAX's `softmax` or `logsumexp` with a derivative rule, as in JAX 0.12."""
+    if eqn.primitive.name != "custom_jvp_call" or len(eqn.outvars) != 1:
+        return False
+    home = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename or ""
+    return home.endswith(os.path.join("jax", "_src", "ops", "special.py"))
 
 
 def without_hijax(jaxpr: Any) -> Any:
@@ -301,8 +317,8 @@ def _register_call_rules(primitive: Any) -> None:
             operands = ad.unproject_accums(specs, known)
             ad.backward_pass3(jaxpr.jaxpr, False, jaxpr.consts, operands, cotangents)
             pulled = [x.freeze() if isinstance(x, ad.ValAccum) else None for x in operands]
-            leaves, layout[0] = tree_flatten(pulled)
-            return list(leaves)
+            flat, layout[0] = tree_flatten(pulled)
+            return flat
 
         layout: list[Any] = [None]
         function = pe.lu.wrap_init(run, debug_info=jaxpr.jaxpr.debug_info.with_unknown_names())

@@ -1,7 +1,9 @@
 """`explain`: which kernel each operator call in a function gets, and why."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +23,9 @@ from jdispatch.inspection.program import (
     over_arrays,
     sites,
 )
-from jdispatch.primitive.call import OperatorPrimitive
+from jdispatch.primitive import carrier
+from jdispatch.primitive.call import OperatorPrimitive, Settings
+from jdispatch.primitive.target import Finding, Target
 from jdispatch.primitive.tracing import OPAQUE, equations
 from jdispatch.registry.interfaces import Cost
 from jdispatch.registry.kernel import PLATFORMS
@@ -60,6 +64,10 @@ class Explanation(Shown):
     calls: tuple[ExplainedCall, ...]
     unused: tuple[str, ...]
     """The operators whose results nothing uses, so that they never run."""
+    findings: tuple[Finding, ...] = ()
+    """What was replaced in accelerated code and in catch-alls, and what was left to XLA."""
+    offers: tuple[Finding, ...] = ()
+    """What `accelerate` would replace in the rest of the function."""
 
     def _sheet(self) -> Sheet:
         rows: list[Sequence[Any]] = []
@@ -72,7 +80,14 @@ class Explanation(Shown):
         notes = [f"never run, as nothing uses the results: {', '.join(self.unused)}"]
         header = ("call", "count", "FLOPs", "bytes", "kernel", "why")
         title = f"{'operator calls' if rows else 'no operator calls'} on {self.platform}"
-        return Sheet(title, header, rows, notes if self.unused else ())
+        notes = notes if self.unused else []
+        for heading, found in (
+            ("replaced", [x for x in self.findings if x.replaced]),
+            ("left to XLA", [x for x in self.findings if not x.replaced]),
+            ("`jd.accelerate` would replace", self.offers),
+        ):
+            notes += [f"{heading}:", *map(_line, found)] if found else []
+        return Sheet(title, header, rows, notes)
 
     __repr__ = Shown.__str__
 
@@ -83,6 +98,8 @@ def explain(
 ) -> Explanation:
     """Lists the operator calls of `fn(*args, **kwargs)`, with the kernel that each one gets.
 
+    It also lists what `accelerate` replaces in `fn`, or would replace.
+
     It traces `fn` and compiles nothing, so `platform` need not be present and arrays may be
     `jax.ShapeDtypeStruct`s. `platform` defaults to that of the arrays.
     """
@@ -91,11 +108,11 @@ def explain(
     covered = PLATFORMS.get(str(name).strip().lower())
     if covered is None and platform is not None:
         raise ArgumentError(f"unknown platform {name!r}; use {', '.join(map(repr, PLATFORMS))}")
-    reader = Reader(covered[0] if covered else name)
     jaxpr = inspected_jaxpr(flat, arrays)
+    reader = Reader(covered[0] if covered else name, may_split=_has_auto_axes(jaxpr, arrays))
     nodes = reader.read(jaxpr)
     merged: dict[Any, ExplainedCall] = {}
-    for call in _calls(nodes, _Place(may_split=_has_auto_axes(jaxpr, arrays))):
+    for call in _calls(nodes, _Place(reader.may_split)):
         key = (
             call.op,
             call.arguments,
@@ -110,7 +127,37 @@ def explain(
         merged[key] = call
     traced = {e.primitive for e in equations(jaxpr) if isinstance(e.primitive, OperatorPrimitive)}
     unused = sorted(p.name for p in traced - {site.call.primitive for site in sites(nodes)})
-    return Explanation(reader.platform, tuple(merged.values()), tuple(unused))
+    findings, offers = _merged(_findings(nodes)), _offers(jaxpr, reader)
+    return Explanation(reader.platform, tuple(merged.values()), tuple(unused), findings, offers)
+
+
+def _findings(nodes: Sequence[Node]) -> Iterator[Finding]:
+    for node in nodes:
+        if isinstance(node, Site | Block):
+            yield from node.findings
+            for branch in node.branches if isinstance(node, Block) else [node.body or ()]:
+                yield from _findings(branch)
+
+
+def _offers(jaxpr: Any, reader: Reader) -> tuple[Finding, ...]:
+    marks = (eqn.params["mark"] for eqn in equations(jaxpr) if eqn.primitive is carrier.carrier_p)
+    if any(mark.operator is None for mark in marks):
+        return ()
+    found: list[Finding] = []
+    target = Target(reader.platform, auto_partitioned=reader.may_split, report=found.append)
+    carrier.rewriting.at_lowering(jaxpr, carrier.Mark(Settings.current()), target)
+    return _merged(finding for finding in found if finding.replaced)
+
+
+def _merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    counts = collections.Counter(findings)
+    return tuple(dataclasses.replace(finding, count=count) for finding, count in counts.items())
+
+
+def _line(finding: Finding) -> str:
+    times = f", {finding.count} times" if finding.count > 1 else ""
+    place = f" at {os.path.basename(finding.line)}" if finding.line else ""
+    return f"  {finding.what}{place}{times}: {'by ' * finding.replaced}{finding.text}"
 
 
 @dataclasses.dataclass(frozen=True)

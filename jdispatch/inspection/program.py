@@ -15,11 +15,11 @@ from jax.interpreters import partial_eval as pe
 
 from jdispatch.base import compat
 from jdispatch.errors import ArgumentError, KernelNotFoundError
-from jdispatch.primitive import avals
+from jdispatch.primitive import avals, carrier
 from jdispatch.primitive.autodiff.linear_map import linear_map_p
 from jdispatch.primitive.call import CALL, Call, OperatorPrimitive
 from jdispatch.primitive.expansion import expand
-from jdispatch.primitive.target import Target
+from jdispatch.primitive.target import Finding, Target
 from jdispatch.registry import contexts
 from jdispatch.registry.foreign_kernel import KernelCall
 from jdispatch.registry.selection import Choice
@@ -48,6 +48,8 @@ class Site:
     """The sizes of the mesh axes that a `shard_map` around it names."""
     is_manual: bool
     """Whether such a `shard_map` leaves XLA no axis to lay out."""
+    findings: Sequence[Finding] = ()
+    """What the rewriting pass made of its catch-all."""
 
     @property
     def unmapped(self) -> Call:
@@ -85,6 +87,8 @@ class Block:
     branches: Sequence[Sequence["Node"]]
     """Only one of them runs."""
     times: Any = 1
+    findings: Sequence[Finding] = ()
+    """What the rewriting pass made of a carrier's code."""
 
 
 Node = Site | Block | Any
@@ -151,8 +155,10 @@ class Reader:
     Given traced values for a jaxpr's inputs, it also works out those of each call's operands.
     """
 
-    def __init__(self, platform: str, axes: Mapping[Any, int] | None = None) -> None:
-        self.platform = platform
+    def __init__(
+        self, platform: str, axes: Mapping[Any, int] | None = None, may_split: bool = False
+    ) -> None:
+        self.platform, self.may_split = platform, may_split
         self._axes = axes or {}
         self._sites: dict[tuple[Any, ...], Site] = {}
 
@@ -188,6 +194,8 @@ class Reader:
             with compat.check_vma(bool(avals.varying(types))):
                 jaxpr = params.get("jaxpr") or self._trace(params["map"].run, types)
             return Block(name, [self.read(jaxpr, values)])
+        if eqn.primitive is carrier.carrier_p:
+            return self._carried(params["call_jaxpr"], params["mark"], values)
         if name == "cond":
             return self._cond(params)
         if name == "while":
@@ -213,11 +221,13 @@ class Reader:
             if choice.kernel and choice.kernel.is_foreign:
                 raise _Opaque
 
-        target, body = Target(self.platform, observe=observe), None
+        findings: list[Finding] = []
+        target, body = self._target(findings, observe), None
         with (
             contextlib.suppress(_Opaque, KernelNotFoundError),
             call.settings.reopened(),
             compat.check_vma(False),
+            carrier.inside(call.entry.name),
         ):
             jaxpr = self._trace(
                 lambda *xs: expand(call, target, *xs), map(avals.varying_over, types)
@@ -227,7 +237,20 @@ class Reader:
         is_manual = bool(self._axes) and not jax.sharding.get_abstract_mesh().auto_axes
         values = values or [None] * len(types)
         has_effects = bool(compat.observable(eqn.effects))
-        return Site(call, types, values, seen, choice, body, has_effects, self._axes, is_manual)
+        return Site(
+            call, types, values, seen, choice, body, has_effects, self._axes, is_manual, findings
+        )
+
+    def _target(self, findings: list[Finding], observe: Any = None) -> Target:
+        return Target(self.platform, observe=observe, report=findings.append)
+
+    def _carried(self, jaxpr: Any, mark: carrier.Mark, values: Sequence[Any] | None) -> Block:
+        findings: list[Finding] = []
+        is_split = self.may_split and not self._axes
+        target = dataclasses.replace(self._target(findings), auto_partitioned=is_split)
+        with carrier.inside(mark.operator), compat.with_axes(list(self._axes.items())):
+            rewritten = carrier.rewriting.at_lowering(jaxpr, mark, target)
+            return Block("accelerate", [self.read(rewritten, values)], findings=findings)
 
     def _trace(self, fn: Callable[..., Any], types: Any) -> Any:
         return jax.make_jaxpr(lambda *xs: fn(*xs), axis_env=list(self._axes.items()))(*types)

@@ -1,15 +1,17 @@
-"""The routes of each JAX primitive, newest first."""
+"""The routes of each JAX primitive, and the patterns of all operators."""
 
 import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from jdispatch.registry import contexts
+from jdispatch.registry.entry import Entry
 from jdispatch.registry.kernel import PLATFORMS
 from jdispatch.registry.origin import Origin
+from jdispatch.registry.table import Definition
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,18 +30,59 @@ class Route:
     def runs_on(self, platform: str) -> bool:
         return self.platform is None or platform in PLATFORMS[self.platform]
 
-    def replaces(self, other: "Route") -> bool:
-        """Whether it is `other` again, from a reloaded module or a cell that is run again."""
-        names = {getattr(route.fn, "__qualname__", None) for route in (self, other)}
-        is_again = (
-            self.origin.same_place(other.origin) and self.origin.code is not other.origin.code
-        )
-        return self.owner is other.owner and len(names) == 1 and is_again
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pattern:
+    entry: Entry
+    definition: Definition
+    """The one that it was written for."""
+    fn: Callable[..., Any]
+    origin: Origin
+    tensors: tuple[str, ...]
+    example: tuple[Any, ...]
+    """A type for each of `tensors`."""
+    numbers: tuple[str, ...]
+    """The parameters whose values are read off the program."""
+    options: Callable[..., Iterable[Mapping[str, Any]]] | None
+    replacement: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self.entry.table and self.entry.table.definition.agrees_with(self.definition))
+
+    @functools.cached_property
+    def takes_match(self) -> bool:
+        return "match" in inspect.signature(self.replacement).parameters
+
+    def run(self, attributes: Mapping[str, Any], *arrays: Any) -> Any:
+        return self.fn(**dict(zip(self.tensors, arrays)), **attributes)
+
+    def options_for(self, types: Sequence[Any]) -> Iterable[Mapping[str, Any]]:
+        return self.options(*types) if self.options else [{}]
 
 
+def _is_again(new: Route | Pattern, old: Route | Pattern) -> bool:
+    """Whether `new` is `old` once more, from a reloaded module or a cell that is run again."""
+    names = {getattr(each.fn, "__qualname__", None) for each in (new, old)}
+    is_rerun = new.origin.same_place(old.origin) and new.origin.code is not old.origin.code
+    return is_rerun and len(names) == 1
+
+
+def is_shipped(origin: Origin) -> bool:
+    return origin.module.startswith("jdispatch_kernels.")
+
+
+_patterns: list[Pattern] = []
 _routes: dict[str, tuple[Route, ...]] = {}
+_loaded: set[str] = set()
 _read: set[str] = set()
 """The primitives whose routes something that JAX has cached may depend on."""
+_PATTERNS = "<patterns>"
+"""In `_read`, it stands for all the patterns."""
 
 
 @functools.cache
@@ -50,7 +93,9 @@ def _shipped() -> dict[str, list[str]]:
 def load(name: str) -> None:
     """Imports the shipped modules that have routes or patterns for a primitive."""
     for module in _shipped().get(name, ()):
-        importlib.import_module(module)
+        if module not in _loaded:
+            importlib.import_module(module)
+            _loaded.add(module)
 
 
 def read(primitive: str) -> tuple[Route, ...]:
@@ -62,11 +107,43 @@ def read(primitive: str) -> tuple[Route, ...]:
 
 
 def add(route: Route) -> None:
-    if not route.origin.module.startswith("jdispatch_kernels."):
+    if not is_shipped(route.origin):
         load(route.primitive)  # Or the shipped routes would later come before the caller's.
     with contexts.lock:
         older = _routes.get(route.primitive, ())
-        _commit(route.primitive, (route, *(old for old in older if not route.replaces(old))))
+        _commit(
+            route.primitive,
+            (
+                route,
+                *(
+                    old
+                    for old in older
+                    if old.owner is not route.owner or not _is_again(route, old)
+                ),
+            ),
+        )
+
+
+def patterns(primitives: Set[str]) -> list[Pattern]:
+    """The patterns, newest first, with the shipped ones that a program of `primitives` may have."""
+    for needed in _shipped():
+        if primitives >= set(needed.split("+")):
+            load(needed)
+    _read.add(_PATTERNS)
+    return [pattern for pattern in reversed(_patterns) if pattern.is_current]
+
+
+def add_pattern(pattern: Pattern) -> None:
+    with contexts.lock:
+        _patterns[:] = [
+            old
+            for old in _patterns
+            if old.entry is not pattern.entry or not _is_again(pattern, old)
+            if old.entry.table is not None
+        ] + [pattern]
+        # A shipped one is loaded before the first program that could have it.
+        if _PATTERNS in _read and not is_shipped(pattern.origin):
+            _invalidate()
 
 
 def withdraw(owner: object) -> None:
@@ -79,5 +156,9 @@ def withdraw(owner: object) -> None:
 def _commit(primitive: str, found: tuple[Route, ...]) -> None:
     _routes[primitive] = found
     if primitive in _read:
-        _read.clear()
-        contexts.invalidate_traces()
+        _invalidate()
+
+
+def _invalidate() -> None:
+    _read.clear()
+    contexts.invalidate_traces()

@@ -8,8 +8,12 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Literal
 
+from jdispatch.rewriting import constants
 from jdispatch.rewriting.scope import Scope
 from jdispatch.schema import describe
+
+_DEEPEST = 40
+"""How long a chain of equations is followed to work out a constant."""
 
 
 class Graph:
@@ -46,6 +50,17 @@ class Graph:
     @functools.cached_property
     def constants(self) -> dict[Any, Any]:
         return dict(zip(self.jaxpr.jaxpr.constvars, self.jaxpr.consts))
+
+    @functools.cached_property
+    def fixed(self) -> dict[Any, int]:
+        """The variables that NumPy can work out, each with how many equations that takes."""
+        depths = {var: 0 for var, x in self.constants.items() if not isinstance(x, Tracer)}
+        for site in self.sites:
+            if site.primitive in constants.FOLDABLE:
+                found = (depths.get(v, _DEEPEST) for v in site.eqn.invars if type(v) is not Literal)
+                if (depth := max(found, default=0)) < _DEEPEST:
+                    depths[site.eqn.outvars[0]] = depth + 1
+        return depths
 
 
 class Site:
@@ -121,26 +136,28 @@ class Value:
         assert self._graph.as_array is not None, "only a running route can read a value"
         return self._graph.as_array(self)
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it depends on no input of the level."""
+        return self._var is None or self._var in self._graph.fixed
+
     @functools.cached_property
-    def constant(self) -> np.ndarray | None:
-        """What it holds, if that is known before the program runs. It broadcasts to `shape`."""
-        if not isinstance(self.dtype, np.dtype):
+    def constant(self) -> Any:
+        """A NumPy array that broadcasts to the value, if it is known before the program runs."""
+        if not self.is_fixed or not isinstance(self.dtype, np.dtype):
             return None
-        known = self.atom.val if self._var is None else self._graph.constants.get(self._var)
-        if known is not None:
-            return None if isinstance(known, Tracer) else np.asarray(known, self.dtype)
-        site = self.producer
-        if site is None or site.primitive not in _SPREADING:
-            return None
-        inner = site.operands[0].constant
-        if inner is None or (inner.size != 1 and site.primitive != "convert_element_type"):
-            return None
-        if "c" in (inner.dtype.kind, self.dtype.kind):
-            return None
-        if inner.dtype.kind not in ("b", self.dtype.kind) and not _is_float(self.dtype):
-            return None  # XLA and NumPy differ where the value is out of range.
-        with np.errstate(all="ignore"):
-            return (inner.reshape(()) if inner.size == 1 else inner).astype(self.dtype)
+        if (site := self.producer) is None:
+            known = self.atom.val if self._var is None else self._graph.constants[self._var]
+            return np.asarray(known, self.dtype)
+        operands = [operand.constant for operand in site.operands]
+        return None if any(x is None for x in operands) else constants.folded(site.eqn, operands)
+
+    @functools.cached_property
+    def number(self) -> Any:
+        """The Python number that each element is, if that is known before the program runs."""
+        is_large = self.producer is None and any(size != 1 for size in self.shape)
+        known = None if is_large else self.constant
+        return known.item() if known is not None and known.size == 1 else None
 
     def is_iota(self, axis: int) -> bool:
         """Whether each element is its own index along `axis`."""
@@ -156,11 +173,4 @@ class Value:
         return self.dtype.kind in "iu" and self.shape[axis] - 1 <= np.iinfo(self.dtype).max
 
     def __repr__(self) -> str:
-        return f"<value {describe(self.atom.aval)}>"
-
-
-_SPREADING = frozenset({"broadcast_in_dim", "reshape", "convert_element_type", "pvary"})
-
-
-def _is_float(dtype: np.dtype) -> bool:
-    return dtype.kind in "fV"
+        return describe(self.atom.aval)

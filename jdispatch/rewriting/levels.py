@@ -8,12 +8,13 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jdispatch.base import compat
+from jdispatch.primitive import carrier
 from jdispatch.primitive.carrier import Mark
 from jdispatch.primitive.target import Target
-from jdispatch.rewriting import regions, routing
+from jdispatch.rewriting import patterns, regions, routing
 from jdispatch.rewriting.graph import Graph
 from jdispatch.rewriting.scope import Scope
-from jdispatch.rewriting.splicing import CHECKPOINTS, Builder, as_call, closed, flattened
+from jdispatch.rewriting.splicing import CHECKPOINTS, as_call, closed, flattened
 
 _BODIES = {
     "scan": ("jaxpr",),
@@ -33,8 +34,19 @@ def at_lowering(jaxpr: ClosedJaxpr, mark: Mark, target: Target) -> ClosedJaxpr:
     return _Walk(mark).start(jaxpr, Scope(target))
 
 
+@compat.cache
 def before_derivative(jaxpr: ClosedJaxpr, mark: Mark) -> ClosedJaxpr:
-    return jaxpr
+    """`jaxpr` with operators for its patterns, so that it gets their derivative rules.
+
+    The platform is not known yet. The default one decides, and on any other the operators still
+    compute the same.
+    """
+    target = Target(compat.default_platform())
+    if mark.operator and target.platform != "cpu":
+        return jaxpr
+    with carrier.inside(mark.operator):
+        new = _Walk(mark).start(jaxpr, Scope(target, early=True))
+    return as_call(new) if new.consts else new
 
 
 class _Walk:
@@ -46,34 +58,39 @@ class _Walk:
         # Routes and kernels are written without varying axes or strict promotion in mind.
         with (
             self._mark.settings.reopened(),
-            compat.check_vma(False),
+            compat.check_vma(scope.early and compat.check_vma.value),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
         ):
             return self._level(jaxpr, scope)
 
     def _level(self, original: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
-        flat = flattened(compat.without_hijax(original), self._mark)
+        whole = original if scope.early else compat.without_hijax(original)
+        jaxpr = flat = flattened(whole, self._mark, scope.early)
         if not flat.eqns:
             return original
         plan = routing.Plan(Graph(flat, scope))
-        routing.add_routes(plan)
-        jaxpr = plan.apply()
-        if jaxpr is not flat:
-            jaxpr = flattened(jaxpr, self._mark)
-        if scope.target.platform == "cpu":
+        patterns.add_patterns(plan)
+        if not scope.early:
+            routing.add_routes(plan)
+        if plan:
+            jaxpr = plan.apply() if scope.early else flattened(plan.apply(), self._mark)
+        if scope.target.platform == "cpu" and not scope.early:
             with flat.eqns[0].ctx.manager:
                 jaxpr = regions.outline(jaxpr, scope)
         eqns = [self._descended(eqn, scope) for eqn in jaxpr.eqns]
-        if any(new is not old for new, old in zip(eqns, jaxpr.eqns)):
-            builder = Builder(jaxpr)
-            builder.eqns = eqns
-            jaxpr = builder.finish()
-        return original if jaxpr is flat else jaxpr
+        if jaxpr is flat and all(new is old for new, old in zip(eqns, flat.eqns)):
+            return original
+        builder = routing.Splicer(jaxpr)
+        for eqn in eqns:
+            builder.keep(eqn)
+        return builder.finish()
 
     def _descended(self, eqn: Any, scope: Scope) -> Any:
         name = eqn.primitive.name
         if name not in _BODIES or getattr(eqn.ctx, "compute_type", None):
+            return eqn
+        if scope.early and name == "shard_map":
             return eqn
         if name in ("scan", "while"):
             scope = dataclasses.replace(scope, in_loop=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from jdispatch.registry.kernel import CATCH_ALL
 from jdispatch.registry.selection import choose
 from jdispatch.rewriting.graph import Graph, Site, Value
 from jdispatch.rewriting.scope import Scope
-from jdispatch.rewriting.splicing import Builder
+from jdispatch.rewriting.splicing import Builder, either_p
 from jdispatch.schema import describe
 
 
@@ -36,14 +37,23 @@ class Replacement:
         """The index of the equation before which it goes."""
         return min(value.producer.index for value in self.values if value.producer)
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Value]:
-        return [eqn.params["value"] for eqn in self.jaxpr.eqns if eqn.primitive is _read_p]
+        jaxpr = self.jaxpr.jaxpr
+        atoms = (*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars))
+        used = {atom for atom in atoms if type(atom) is Var}
+        operands = [value for var, value in zip(jaxpr.invars, self.site.operands) if var in used]
+        return operands + [eqn.params["value"] for eqn in jaxpr.eqns if eqn.primitive is _read_p]
+
+    @property
+    def can_be_placed(self) -> bool:
+        """Whether all that it reads is there before the first value that it replaces."""
+        return all(x.producer is None or x.producer.index < self.position for x in self.reads)
 
 
 _read_p = Primitive("jdispatch_read")
 """Stands for a value of the program until the replacement is in place."""
-_read_p.def_abstract_eval(lambda value: avals.varying_over(value.atom.aval))
+_read_p.def_abstract_eval(lambda value, aval: aval)
 
 
 class Plan:
@@ -53,12 +63,17 @@ class Plan:
         self.graph = graph
         self._replacements: dict[int, list[Replacement]] = {}
         self._replaced: set[Value] = set()
+        self._read: set[Value] = set()
         self.spent: set[Site] = set()
         """The equations that the replacements have made needless."""
 
     def trace(self, site: Site, fn: Callable[..., Any], source: str) -> Replacement | None:
         """Traces `fn` on the operands of `site`. `None` if it returns `NotImplemented`."""
-        values: list[Value] = []
+        scope, values = self.graph.scope, list[Value]()
+
+        def type_of(value: Value) -> Any:
+            # At lowering, varying axes are settled.
+            return value.atom.aval if scope.early else avals.varying_over(value.atom.aval)
 
         def run(*operands: Any) -> list[Any]:
             with take_current_trace() as trace:
@@ -66,7 +81,7 @@ class Plan:
 
             def as_array(value: Value) -> Any:
                 with set_current_trace(trace):
-                    return _read_p.bind(value=value)
+                    return _read_p.bind(value=value, aval=type_of(value))
 
             self.graph.as_array = as_array
             returned = fn(*operands)
@@ -74,60 +89,77 @@ class Plan:
                 raise _Declined
             found = _by_value(site, returned, source)
             values.extend(found)
-            pairs = found.items()
-            return [avals.conform(x, avals.varying_over(value.atom.aval)) for value, x in pairs]
+            return [avals.conform(array, type_of(value)) for value, array in found.items()]
 
-        types = [avals.varying_over(var.aval) for var in site.eqn.invars]
         try:
             with tracing_for(site):
-                jaxpr = jax.make_jaxpr(run)(*types)
-                jaxpr = jaxpr if self.graph.scope.early else compat.without_hijax(jaxpr)
+                jaxpr = jax.make_jaxpr(run)(*map(type_of, site.operands))
+                jaxpr = jaxpr if scope.early else compat.without_hijax(jaxpr)
         except _Declined:
             return None
+        except Exception as error:
+            # It was written without shardings in mind, and JAX has no one type for that error.
+            if any(avals.is_sharded(x.atom.aval) for x in (*site.operands, *site.results)):
+                scope.report([site.eqn], False, f"{source} can't take sharded operands")
+                return None
+            error.add_note(f"in {source}, for {site!r}")
+            raise
         finally:
             self.graph.as_array = None
         return Replacement(jaxpr, site, values)
 
-    def offer(self, replacement: Replacement, what: str = "") -> bool:
-        """Takes the replacement if it is worth having, and reports either way."""
-        scope, site = self.graph.scope, replacement.site
-        if self._replaced.intersection(replacement.values):
+    def offer(
+        self, *parts: Replacement, what: str = "", operands: Any = None, must_fold: bool = False
+    ) -> bool:
+        """Takes replacements that belong together if they are worth having, and reports it.
+
+        With `must_fold`, they are not if an operator would be called once for each index of a map.
+        """
+        scope, values = self.graph.scope, [value for part in parts for value in part.values]
+        if self._replaced.intersection(values) or not all(part.can_be_placed for part in parts):
             return False
-        producers = (value.producer for value in (*replacement.reads, *site.operands))
-        if any(producer and producer.index >= replacement.position for producer in producers):
-            return False
-        is_taken, text = _verdict(replacement.jaxpr, scope)
-        if text:
-            scope.report([site.eqn], is_taken, text, what)
+        eqns = [eqn for part in parts for eqn in equations(part.jaxpr)]
+        is_taken, text = _verdict(eqns, scope, must_fold)
+        if text and not scope.early:
+            scope.report([parts[0].site.eqn], is_taken, text, what, operands)
         if is_taken:
-            self._replacements.setdefault(replacement.position, []).append(replacement)
-            self._replaced.update(replacement.values)
-            self._spend(replacement)
+            read = [value for part in parts for value in part.reads]
+            self.spent |= self.needless(values, read)
+            self._read.update(read)
+            self._replaced.update(values)
+            for part in parts:
+                self._replacements.setdefault(part.position, []).append(part)
         return is_taken
 
-    def _spend(self, replacement: Replacement) -> None:
-        read = {*replacement.reads}
-        used = {var for eqn in replacement.jaxpr.eqns for var in eqn.invars if type(var) is Var}
-        inputs = zip(replacement.jaxpr.jaxpr.invars, replacement.site.operands)
-        read.update(value for var, value in inputs if var in used)
-        pending = [value.producer for value in replacement.values]
+    def needless(self, replaced: Sequence[Value], read: Sequence[Value]) -> set[Site]:
+        """The equations that can go if code that needs the values `read` gives those `replaced`."""
+        found: set[Site] = set()
+
+        def can_go(value: Value) -> bool:
+            if value in replaced or value in self._replaced:
+                return True
+            is_read = value.escapes or value in read or value in self._read
+            return not is_read and all(x in found or x in self.spent for x in value.readers)
+
+        pending = [value.producer for value in replaced]
         while pending:
             site = pending.pop()
-            if site is None or site in self.spent or site.eqn.effects:
-                continue
-            if all(self._is_needless(value) and value not in read for value in site.results):
-                self.spent.add(site)
+            if (
+                site
+                and site not in found
+                and not site.eqn.effects
+                and all(map(can_go, site.results))
+            ):
+                found.add(site)
                 pending += [value.producer for value in site.operands]
+        return found
 
-    def _is_needless(self, value: Value) -> bool:
-        is_unread = not value.escapes and all(site in self.spent for site in value.readers)
-        return is_unread or value in self._replaced
+    def __bool__(self) -> bool:
+        return bool(self._replacements)
 
     def apply(self) -> ClosedJaxpr:
-        """The level with the replacements in place; the same object if there are none."""
-        if not self._replacements:
-            return self.graph.jaxpr
-        builder = _Splicer(self.graph.jaxpr)
+        """The level with the replacements in place."""
+        builder = Splicer(self.graph.jaxpr)
         for site in self.graph.sites:
             builder.keep(site.eqn)
             for new in self._replacements.get(site.index, ()):
@@ -137,11 +169,19 @@ class Plan:
         return builder.finish()
 
 
-class _Splicer(Builder):
+class Splicer(Builder):
+    """Leaves out the equations that stood for something else while the pass worked."""
+
     def add(self, eqn: Any) -> Sequence[Any]:
         if eqn.primitive is _read_p:
             return self.atoms([eqn.params["value"].atom])
         return super().add(eqn)
+
+    def keep(self, eqn: Any) -> None:
+        if eqn.primitive is either_p:
+            self.replace(eqn.outvars, self.atoms(eqn.invars[:1]))
+        else:
+            super().keep(eqn)
 
 
 class _Declined(Exception):
@@ -169,22 +209,14 @@ def add_routes(plan: Plan) -> None:
                 continue
             if (replacement := _routed(plan, site, route)) and plan.offer(replacement):
                 break
-            if replacement is None and route.platform is None and not route.takes_site:
+            if replacement is None and not route.takes_site:
                 scope.report([site.eqn], False, f"the route at {route.origin.brief} declines it")
 
 
 def _routed(plan: Plan, site: Site, route: routes.Route) -> Replacement | None:
     params = {**site.params, "site": site} if route.takes_site else site.params
     source = f"the route of `{site.primitive}` at {route.origin}"
-    try:
-        return plan.trace(site, lambda *operands: route.fn(*operands, **params), source)
-    except Exception as error:
-        # A route is written without shardings in mind, and JAX has no one type for this error.
-        if any(avals.is_sharded(value.atom.aval) for value in site.operands):
-            plan.graph.scope.report([site.eqn], False, "its route can't take sharded operands")
-            return None
-        error.add_note(f"in {source}, for {site!r}")
-        raise
+    return plan.trace(site, lambda *operands: route.fn(*operands, **params), source)
 
 
 def _by_value(site: Site, returned: Any, source: str) -> Mapping[Value, Any]:
@@ -203,10 +235,10 @@ def _by_value(site: Site, returned: Any, source: str) -> Mapping[Value, Any]:
     return returned
 
 
-def _verdict(jaxpr: ClosedJaxpr, scope: Scope) -> tuple[bool, str]:
+def _verdict(eqns: Sequence[Any], scope: Scope, must_fold: bool) -> tuple[bool, str]:
     """Whether code is worth putting in place of JAX's own; and what it calls, or why not."""
     gains, refusals = [], []
-    for eqn in equations(jaxpr):
+    for eqn in eqns:
         if not isinstance(eqn.primitive, OperatorPrimitive):
             continue
         call, types = eqn.params[CALL], tuple(var.aval for var in eqn.invars)
@@ -222,6 +254,8 @@ def _verdict(jaxpr: ClosedJaxpr, scope: Scope) -> tuple[bool, str]:
         choice = choose(table, described, call.pin)
         if choice.kernel is None:
             return False, f"no kernel of {name} can take it"
+        if must_fold and is_mapped and described.batch_shape is not None:
+            return False, ""
         if choice.kernel.name == CATCH_ALL and (len(table.kernels) > 1 or call.pin):
             why = "; ".join(f"`{kernel}`: {text}" for kernel, text in choice.rejected.items())
             refusals.append(f"{name} would run its catch-all ({why or 'it is pinned'})")

@@ -24,12 +24,17 @@ class Scope:
         """Whether anyone reads the findings."""
         return self.target.report is not None
 
-    def report(self, eqns: Sequence[Any], replaced: bool, text: str, what: str = "") -> None:
-        """Tells `explain` what replaced `eqns`, or why nothing did."""
+    def report(
+        self, eqns: Sequence[Any], replaced: bool, text: str, what: str = "", operands: Any = None
+    ) -> None:
+        """Tells `explain` what replaced `eqns`, or why nothing did.
+
+        `what` and `operands` stand in for the primitives' names and the first one's operands.
+        """
         if self.target.report is None:
             return
         names = list(dict.fromkeys(eqn.primitive.name for eqn in eqns))
-        types = [describe(var.aval) for var in eqns[0].invars]
+        types = [*map(repr, operands)] if operands else [describe(v.aval) for v in eqns[0].invars]
         what = f"{what or _some(names)}({_some(types)})"
         self.target.report(Finding(what, replaced, text, compat.user_line(eqns[0].source_info)))
 

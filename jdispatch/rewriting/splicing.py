@@ -3,15 +3,22 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, Literal, Var, new_jaxpr_eqn
+from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, Literal, Primitive, Var, new_jaxpr_eqn
 from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import partial_eval as pe
 
+from jdispatch.base import compat
 from jdispatch.primitive.carrier import Mark, carrier_p
 
 _PLAIN_CALLS = frozenset({"closed_call", "call", "eval_jaxpr"})
 _CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CHECKPOINTS = frozenset({"checkpoint", "remat2"})
+
+either_p = Primitive("jdispatch_either")
+"""Joins the result of a call that has a derivative rule with that of its inlined copy.
+
+A pattern is looked for in the copy. If none is found there, the call stays.
+"""
 
 
 def closed(jaxpr: Any) -> ClosedJaxpr:
@@ -109,7 +116,13 @@ class _Inliner(Builder):
 
     def add(self, eqn: Any) -> Sequence[Any]:
         inner = callee(eqn, self._mark, self._early)
-        return super().add(eqn) if inner is None else self.copy(inner, eqn.invars, eqn)
+        if inner is not None:
+            return self.copy(inner, eqn.invars, eqn)
+        if not compat.is_own_softmax(eqn):
+            return super().add(eqn)
+        both = [*super().add(eqn), *self.copy(eqn.params["call_jaxpr"], eqn.invars, eqn)]
+        joined = [Var(eqn.outvars[0].aval)]
+        return super().add(eqn.replace(primitive=either_p, invars=both, outvars=joined, params={}))
 
 
 def flattened(jaxpr: ClosedJaxpr, mark: Mark | None = None, early: bool = False) -> ClosedJaxpr:

@@ -1,0 +1,418 @@
+"""Finds the registered patterns in one level of a program, and calls their operators instead.
+
+A pattern is traced for its example, which shows where in the program to look and what the
+arguments would be. It is then traced for those arguments, and must equal the program.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jdispatch.base import compat
+from jdispatch.errors import ArgumentError, RegistrationError, ShapeError
+from jdispatch.primitive import carrier
+from jdispatch.primitive.call import OperatorPrimitive
+from jdispatch.primitive.target import Target
+from jdispatch.registry import routes
+from jdispatch.registry.routes import Pattern
+from jdispatch.registry.table import Rule
+from jdispatch.rewriting import indexing, matching
+from jdispatch.rewriting.graph import Graph, Site, Value
+from jdispatch.rewriting.matching import Arrangement, Layout, Pairing
+from jdispatch.rewriting.routing import Plan, tracing_for
+from jdispatch.rewriting.scope import Scope
+from jdispatch.rewriting.splicing import either_p, flattened
+from jdispatch.schema import message
+
+EARLY = "jdispatch_pattern"
+"""The named scope of the calls that stand for patterns in a program yet to be differentiated."""
+_TRIES = 3
+"""How many of the arrangements of one pairing are tried."""
+_SHARED = (
+    "other code reads values from inside it. If that is a derivative, put `accelerate` inside: "
+    "`jax.grad(jd.accelerate(loss))`"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """What a pattern's `replacement` may ask about the place where the pattern was found."""
+
+    result: Value
+    is_transposed: bool
+    """Whether the program has the result's axes in another order, or before the mapped ones."""
+    is_differentiated: bool
+    """Whether derivatives of the replacement are going to be taken."""
+    _layouts: Mapping[str, Layout]
+
+    def value(self, name: str) -> Value:
+        """The value in the program that an argument comes from."""
+        return self._layouts[name].value
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """An argument, if it is known before the program runs and no `vmap` changes it."""
+        layout = self._layouts[name]
+        known, mapped = layout.value.constant, [a for a in layout.mapped if a is not None]
+        if known is None or (known.ndim and any(known.shape[axis] != 1 for axis in mapped)):
+            return None
+        return layout.arranged(np.broadcast_to(known, layout.value.shape))[(0,) * len(mapped)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    """A part of the program that is known to equal a pattern."""
+
+    pattern: Pattern
+    attributes: Mapping[str, Any]
+    arrangement: Arrangement
+    sites: Sequence[Site]
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.arrangement.arguments[i] for i in range(len(self.pattern.tensors))]
+
+    def call(self, match: Match, *arrays: Any) -> Any:
+        """The replacement, for one index along the mapped axes."""
+        pattern = self.pattern
+        keywords = {**dict(zip(pattern.tensors, arrays)), **self.attributes}
+        if pattern.takes_match:
+            keywords["match"] = match
+        try:
+            result = pattern.replacement(**keywords)
+        except (ShapeError, ArgumentError) as error:  # JAX broadcasts more than a schema does.
+            raise _Unfit from error
+        if result is NotImplemented or result.dtype != match.result.dtype:
+            raise _Unfit
+        return result
+
+    def match(self, is_differentiated: bool) -> Match:
+        layouts = dict(zip(self.pattern.tensors, self.layouts))
+        result = self.arrangement.result
+        return Match(result.value, result.is_transposed, is_differentiated, layouts)
+
+
+class _Unfit(Exception):
+    """The operator can't take the arguments."""
+
+
+class _Sketch:
+    """A pattern's jaxpr, with how far from its result each kind of equation is."""
+
+    def __init__(self, graph: Graph, result: Value) -> None:
+        self.graph, self.result = graph, result
+        self.landmarks: set[tuple[str, int]] = set()
+        level, seen = {_producer(result, graph.scope.early)}, set[Site]()
+        for distance in itertools.count():
+            if not (sites := {site for site in level if site} - seen):
+                break
+            seen |= sites
+            self.landmarks |= {(indexing.kind(site), distance) for site in sites}
+            level = {_producer(x, graph.scope.early) for site in sites for x in site.operands}
+        self.size = len(seen)
+        self.kinds = {kind for kind, _ in self.landmarks}
+
+
+def _producer(value: Value, early: bool) -> Site | None:
+    """The equation that computes the elements of `value`; `None` for a number or an input."""
+    while (site := value.producer) and (operand := indexing.viewed(site, early)):
+        value = operand
+    return site if value.number is None else None
+
+
+def _graph(fn: Callable[..., Any], types: Sequence[Any], scope: Scope) -> Graph:
+    jaxpr = jax.make_jaxpr(fn)(*types)
+    jaxpr = jaxpr if scope.early else compat.without_hijax(jaxpr)
+    return Graph(flattened(jaxpr, early=scope.early), scope)
+
+
+@compat.cache
+def _traced(pattern: Pattern, types: tuple[Any, ...], attributes: Any, scope: Scope) -> _Sketch:
+    graph = _graph(functools.partial(pattern.run, dict(attributes)), types, scope)
+    return _Sketch(graph, graph.value(graph.jaxpr.jaxpr.outvars[0]))
+
+
+@compat.cache
+def _pulled_back(
+    pattern: Pattern, types: tuple[Any, ...], attributes: Any, scope: Scope
+) -> dict[int, _Sketch]:
+    """For each floating-point argument, its gradient. The cotangent is one more argument."""
+    fn = functools.partial(pattern.run, dict(attributes))
+    moving = [index for index, x in enumerate(types) if np.issubdtype(x.dtype, np.floating)]
+    cotangent = jax.eval_shape(fn, *types)
+    graph = _graph(functools.partial(_pull_back, fn, moving), (*types, cotangent), scope)
+    results = map(graph.value, graph.jaxpr.jaxpr.outvars)
+    return {index: _Sketch(graph, result) for index, result in zip(moving, results)}
+
+
+def _pull_back(fn: Callable[..., Any], moving: Sequence[int], *arrays: Any) -> Sequence[Any]:
+    *arguments, cotangent = arrays
+
+    def of_moving(*values: Any) -> Any:
+        given = dict(zip(moving, values))
+        return fn(*(given.get(index, x) for index, x in enumerate(arguments)))
+
+    result, pull = jax.vjp(of_moving, *(arguments[index] for index in moving))
+    return pull(jax.numpy.broadcast_to(cotangent, result.shape))
+
+
+def _stand_ins(pattern: Pattern) -> dict[str, float]:
+    """For each number to be read off the program, one that no code would have of its own."""
+    return {name: 0.3713 + 0.0411 * index for index, name in enumerate(pattern.numbers)}
+
+
+def _example(pattern: Pattern, scope: Scope) -> _Sketch:
+    options = next(iter(pattern.options_for(pattern.example)), {})
+    return _traced(
+        pattern, pattern.example, (*options.items(), *_stand_ins(pattern).items()), scope
+    )
+
+
+def check(pattern: Pattern) -> None:
+    """Raises unless the pattern could ever be found."""
+    sketch = _example(pattern, Scope(Target("cpu")))
+    jaxpr = sketch.graph.jaxpr.jaxpr
+    atoms = [atom for eqn in jaxpr.eqns for atom in eqn.invars]
+    numbers = [atom for atom in atoms if type(atom) is Literal]
+    text = None
+    if len(jaxpr.outvars) != 1 or not sketch.size:
+        text = "a pattern computes one array from its arguments"
+    for name, var in zip(pattern.tensors, jaxpr.invars):
+        if not any(atom is var for atom in atoms):
+            text = f"the pattern does not use `{name}`"
+    for name, number in _stand_ins(pattern).items():
+        if not any(_is_stand_in(sketch.graph.value(atom), number) for atom in numbers):
+            text = f"`{name}` does not appear in the pattern as it is, so `options` must list it"
+    if text:
+        raise RegistrationError(message(pattern.definition.schema, text))
+
+
+def _is_stand_in(value: Value, number: float) -> bool:
+    return isinstance(value.number, float) and value.number == float(value.dtype.type(number))
+
+
+class _Search:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.scope = plan, plan.graph.scope
+        self.plain = Scope(Target(self.scope.target.platform), early=self.scope.early)
+        self._reach: dict[tuple[str, int], set[Site]] = {}
+        self._readers: dict[Site, set[Site]] = {}
+        self._shared: set[Site] = set()
+        self._reported: set[Site] = set()
+        for site in plan.graph.sites:
+            self._reach.setdefault((indexing.kind(site), 0), set()).add(site)
+
+    def run(self, patterns: Sequence[Pattern]) -> None:
+        tries: dict[Site, list[tuple[Pattern, _Sketch]]] = {}
+        for pattern in patterns:
+            sketch = _example(pattern, self.plain)
+            for site in self._candidates(sketch):
+                tries.setdefault(site, []).append((pattern, sketch))
+        # From the end and the largest first, so that no pattern takes a part of a larger one.
+        for site in sorted(tries, key=lambda site: -site.index):
+            for pattern, sketch in sorted(tries[site], key=lambda pair: -pair[1].size):
+                if site not in self.plan.spent and site not in self._shared:
+                    with tracing_for(site):
+                        any(map(self._take, self._found(pattern, sketch, site)))
+
+    def _candidates(self, sketch: _Sketch) -> set[Site]:
+        if not all((kind, 0) in self._reach for kind in sketch.kinds):
+            return set()
+        rarest = sorted(sketch.landmarks, key=lambda mark: (len(self._reach[mark[0], 0]), mark))
+        found = [self._after(*mark) for mark in rarest if mark[1] == 0 or mark in rarest[:5]]
+        return set.intersection(*found) if found else set()
+
+    def _after(self, kind: str, distance: int) -> set[Site]:
+        """The equations that are `distance` steps after one of `kind`."""
+        if (kind, distance) not in self._reach:
+            self._reach[kind, distance] = self._next(self._after(kind, distance - 1))
+        return self._reach[kind, distance]
+
+    def _next(self, sites: set[Site]) -> set[Site]:
+        for site in sites - self._readers.keys():
+            found, pending = set(), [site]
+            while pending:
+                for reader in (r for value in pending.pop().results for r in value.readers):
+                    if indexing.viewed(reader, self.scope.early):
+                        pending.append(reader)
+                    else:
+                        found.add(reader)
+            self._readers[site] = found
+        return set().union(*(self._readers[site] for site in sites))
+
+    def _found(self, pattern: Pattern, sketch: _Sketch, site: Site) -> Iterator[_Found]:
+        for root in map(_outermost, site.results):
+            for loose in itertools.islice(
+                matching.unify(sketch.graph, sketch.result, root, strict=False), _TRIES
+            ):
+                numbers = _numbers(pattern, loose)
+                if numbers is None or len(loose.arguments) != len(pattern.tensors):
+                    continue
+                offered = matching.arrangements(loose)[:_TRIES] or [matching.as_they_are(loose)]
+                for arrangement in offered:
+                    if found := self._confirmed(pattern, numbers, arrangement):
+                        yield found
+                        break
+
+    def _confirmed(
+        self, pattern: Pattern, numbers: Mapping[str, float], arrangement: Arrangement
+    ) -> _Found | None:
+        types, result = _types(arrangement), arrangement.result
+        if not all(isinstance(n, int) and n for n in sum((x.shape for x in types), result.shape)):
+            return None
+        wanted = jax.ShapeDtypeStruct(result.shape, result.value.dtype)
+        for options in pattern.options_for(types):
+            attributes = {**options, **numbers}
+            try:
+                sketch = _traced(pattern, types, tuple(attributes.items()), self.plain)
+            except (TypeError, ValueError, IndexError):  # The code does not take such arguments.
+                continue
+            if sketch.result.shape != wanted.shape:
+                continue
+            for strict in matching.unify(sketch.graph, sketch.result, result.value, strict=True):
+                if matching.confirms(strict, arrangement):
+                    return _Found(pattern, attributes, arrangement, strict.sites)
+        return None
+
+    def _take(self, found: _Found) -> bool:
+        plan, root = self.plan, found.arrangement.result.value
+        assert root.producer is not None
+        what, arguments = f"pattern of {found.pattern.name}", [x.value for x in found.layouts]
+        inside = {site for site in found.sites if not site.results[0].is_fixed}
+        gradients: dict[int, Arrangement] = {}
+        if not inside <= plan.needless([root], arguments):
+            gradients = {} if self.scope.early else self._gradients(found)
+            replaced = [root, *(each.result.value for each in gradients.values())]
+            read = [
+                *arguments,
+                *(x.value for g in gradients.values() for x in g.arguments.values()),
+            ]
+            if not inside <= plan.needless(replaced, read):
+                if root.producer not in self._reported:
+                    self._reported |= inside
+                    self.scope.report([root.producer.eqn], False, _SHARED, what, arguments)
+                self._shared.add(root.producer)
+                return True
+        match = found.match(self.scope.early or bool(gradients))
+        parts = [self._replacement(root.producer, functools.partial(_forward, found, match), found)]
+        if gradients:
+            first = min((g.result.value.producer for g in gradients.values()), key=_index)
+            backward = functools.partial(_backward, found, match, gradients)
+            parts.append(self._replacement(first, backward, found))
+            what = f"pattern and gradients of {found.pattern.name}"
+        return all(parts) and plan.offer(*parts, what=what, operands=arguments, must_fold=True)
+
+    def _replacement(self, site: Any, fn: Callable[[], Any], found: _Found) -> Any:
+        def run(*_: Any) -> Any:
+            try:
+                return (jax.named_scope(EARLY)(fn) if self.scope.early else fn)()
+            except _Unfit:
+                return NotImplemented
+
+        return self.plan.trace(site, run, f"the pattern at {found.pattern.origin}")
+
+    def _gradients(self, found: _Found) -> dict[int, Arrangement]:
+        """The values that a derivative taken earlier computes as the arguments' gradients."""
+        if not _has_own_derivative(found.pattern):
+            return {}
+        attributes, count = tuple(found.attributes.items()), len(found.layouts)
+        sketches = _pulled_back(found.pattern, _types(found.arrangement), attributes, self.plain)
+        near, level = set(found.sites), set(found.sites)
+        for _ in range(max(d for sketch in sketches.values() for _, d in sketch.landmarks)):
+            near |= (level := self._next(level) - near)
+        gradients: dict[int, Arrangement] = {}
+        known = dict(found.arrangement.arguments)
+        for index, sketch in sketches.items():
+            sites = sorted(self._candidates(sketch) & near, key=_index)
+            each = (
+                arrangement
+                for site in sites
+                for state in matching.unify(sketch.graph, sketch.result, site.results[0], True)
+                if all(
+                    known.get(i, Layout(x, (), ())).value is x for i, x in state.arguments.items()
+                )
+                for arrangement in matching.like(state, known)
+                if arrangement.result.whole_shape == known[index].whole_shape
+                and arrangement.sizes == found.arrangement.sizes
+            )
+            if arrangement := next(each, None):
+                gradients[index], known[count] = arrangement, arrangement.arguments[count]
+        return gradients
+
+
+def _index(site: Any) -> int:
+    return site.index
+
+
+def _outermost(value: Value) -> Value:
+    """`value`, or the result of the call that it is the inlined copy of."""
+    reader = value.sole_reader
+    return reader.results[0] if reader and reader.primitive == either_p.name else value
+
+
+def _types(arrangement: Arrangement) -> tuple[jax.ShapeDtypeStruct, ...]:
+    layouts = (layout for _, layout in sorted(arrangement.arguments.items()))
+    return tuple(jax.ShapeDtypeStruct(layout.shape, layout.value.dtype) for layout in layouts)
+
+
+def _numbers(pattern: Pattern, loose: Pairing) -> dict[str, float] | None:
+    """What the program has in place of each stand-in."""
+    found = {
+        name: theirs.number
+        for name, number in _stand_ins(pattern).items()
+        for ours, theirs in loose.numbers
+        if _is_stand_in(ours, number) and isinstance(theirs.number, float)
+    }
+    return found if len(found) == len(pattern.numbers) else None
+
+
+def _whole(found: _Found, match: Match) -> Callable[..., Any]:
+    """The replacement, over the mapped axes."""
+    fn = functools.partial(found.call, match)
+    for position, size in reversed(list(enumerate(found.arrangement.sizes))):
+        axes = tuple(None if layout.mapped[position] is None else 0 for layout in found.layouts)
+        fn = jax.vmap(fn, axes, axis_size=size)
+    return fn
+
+
+def _forward(found: _Found, match: Match) -> dict[Value, Any]:
+    result = found.arrangement.result
+    arrays = (layout.arranged(layout.value.array) for layout in found.layouts)
+    return {result.value: result.restored(_whole(found, match)(*arrays))}
+
+
+def _backward(found: _Found, match: Match, wanted: Mapping[int, Arrangement]) -> dict[Value, Any]:
+    arrays = [layout.arranged(layout.value.array) for layout in found.layouts]
+    layout = next(iter(wanted.values())).arguments[len(arrays)]
+    lacking = [position for position, axis in enumerate(layout.mapped) if axis is None]
+    cotangent = jax.lax.expand_dims(layout.arranged(layout.value.array), lacking)
+    pulled = _pull_back(_whole(found, match), list(wanted), *arrays, cotangent)
+    return {g.result.value: g.result.restored(x) for g, x in zip(wanted.values(), pulled)}
+
+
+def _has_own_derivative(pattern: Pattern) -> bool:
+    table = pattern.entry.read()
+    return table.definition.composite or bool({Rule.VJP, Rule.JVP} & table.rules.keys())
+
+
+def add_patterns(plan: Plan) -> None:
+    """Adds to `plan` the calls that stand for the patterns of its level."""
+    graph = plan.graph
+    for site in graph.sites if graph.scope.is_observed else ():
+        if isinstance(site.eqn.primitive, OperatorPrimitive) and any(
+            scope.name == EARLY for scope in site.eqn.source_info.name_stack.stack
+        ):
+            graph.scope.report([site.eqn], True, site.primitive, "pattern")
+    patterns = [
+        pattern
+        for pattern in routes.patterns({site.primitive for site in graph.sites})
+        if pattern.name not in carrier.enclosing.get()
+        if not graph.scope.early or _has_own_derivative(pattern)
+    ]
+    if patterns:
+        _Search(plan).run(patterns)
