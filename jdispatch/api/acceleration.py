@@ -17,6 +17,7 @@ from jdispatch.primitive import carrier
 from jdispatch.primitive.call import OperatorPrimitive, Settings
 from jdispatch.registry import routes
 from jdispatch.registry.kernel import as_platform
+from jdispatch.registry.objects import is_handle
 from jdispatch.registry.origin import Origin
 from jdispatch.schema import describe
 
@@ -74,7 +75,7 @@ class _Frame:
 
     @classmethod
     def split(cls, value: Any) -> tuple["_Frame", list[Any]]:
-        leaves, tree = jax.tree.flatten(value)
+        leaves, tree = jax.tree.flatten(value, is_handle)
         arrays, others = [], []
         for index, leaf in enumerate(leaves):
             if _is_array(leaf):
@@ -115,7 +116,7 @@ def _nodes(tree: Any) -> dict[Any, Any]:
 
     def note(path: Any, node: Any) -> bool:
         found[path] = node
-        return False
+        return is_handle(node)
 
     jax.tree.flatten_with_path(tree, note, is_leaf_takes_path=True)
     return found

@@ -10,7 +10,7 @@ from jdispatch.api import definitions
 from jdispatch.api.operators import Operator, entry_of
 from jdispatch.api.overloads import choose, not_registered
 from jdispatch.errors import RegistrationError
-from jdispatch.registry import contexts, providers
+from jdispatch.registry import carried, contexts, providers
 from jdispatch.registry.classes import registered
 from jdispatch.registry.objects import report_writes
 from jdispatch.schema import Schema, describe, schema_from_function
@@ -77,6 +77,10 @@ class RegisteredClass:
         marks = (vars(base).get(_MARK) for base in instance.__class__.__mro__)
         return self.__jdispatch_class__ in marks
 
+    @property
+    def __wrapped__(self) -> type:
+        return self._newest().cls
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._newest().cls, name)
 
@@ -142,6 +146,7 @@ def register_class(namespace: str, cls: type, owner: object) -> RegisteredClass:
             registration.undo()
             raise
         report_writes(cls)
+        carried.register(cls)
         handle = registered[name] = _by_name(name)
         handle._registrations.append(registration)
         return handle

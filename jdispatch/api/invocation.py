@@ -11,16 +11,20 @@ import numpy as np
 
 from jdispatch.base import compat
 from jdispatch.errors import ArgumentError
+from jdispatch.foreign.failures import is_kernel_failure
+from jdispatch.primitive import handles
 from jdispatch.primitive.abstract import infer, verified_shapes
 from jdispatch.primitive.autodiff.omissions import OmittedResultError
 from jdispatch.primitive.call import OperatorPrimitive, run_user_code
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import pack, unpack
-from jdispatch.registry import contexts
+from jdispatch.registry import carried, contexts, tokens
+from jdispatch.registry.carried import Carried
 from jdispatch.registry.classes import resolve_class
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.interfaces import Autocast
 from jdispatch.registry.objects import traced_on
+from jdispatch.registry.table import Table
 from jdispatch.schema import PLAIN, Binder, Role, Schema, admit, describe, message
 
 _MAX_PROGRAMS = 512
@@ -64,8 +68,16 @@ class Invoker:
         self.is_direct = self._is_plain
         """Whether any call can. That ends with the first attribute that jit's cache may mistake."""
         self._hides_results = False
+        self._carries_handles = False
+        """Whether an eager call passes handles at run time, which only NumPy kernels can take."""
+        self.follow(entry.current())
         self.routes: dict[tuple[Any, ...], Route] = {}
         """By the number of positional arguments, then the keywords."""
+
+    def follow(self, table: Table) -> None:
+        """Takes note of the kernels and rules that its definition has now."""
+        kinds = {kernel.kind for kernel in table.kernels.values()}
+        self._carries_handles = self._has_objects and kinds == {"numpy"}
 
     @functools.cached_property
     def direct(self) -> Callable[..., Any]:
@@ -108,6 +120,19 @@ class Invoker:
         # A Ref may enter a jitted function only once, and one that is written may be read too.
         kept = self.schema.written if writes else ()
         values = [value if i in kept else _read(value) for i, value in enumerate(values)]
+        if self._carries_handles and compat.is_eager() and any(map(_is_portable, values)):
+            try:
+                return self._compiled([_carried(value) for value in values], writes)
+            except Exception as error:
+                if is_kernel_failure(error):
+                    raise
+            # A shape rule or a `when` reads a handle, unless the call is wrong and raises again.
+            results = self._compiled(values, writes)
+            self._carries_handles = False
+            return results
+        return self._compiled(values, writes)
+
+    def _compiled(self, values: list[Any], writes: bool) -> Sequence[Any]:
         template, operands = Template.split(self._roles, values)
         results, arrays = self._general(template, writes, *operands)
         return results.fill(arrays)
@@ -191,16 +216,18 @@ class Invoker:
         if policy and contexts.autocast_dtype.value is not None:
             values = _autocast(schema, policy, values)
         if not definition.composite:
+            handles.check_unchanged(table, values)
             call, operands = self._primitive().stage(_widened(schema, values))
             arrays = call.bind(*operands)
-            return infer(call, tuple(map(jax.typeof, operands))).results.fill(arrays)
+            results = infer(call, tuple(map(jax.typeof, operands))).results.fill(arrays)
+            return handles.with_origins(table, results, operands)
         shapes = verified_shapes(definition, values)
         if self._has_objects and not compat.is_eager():
             with traced_on(values):
                 returned = run_user_code(schema, definition.body, values)
         else:
             returned = run_user_code(schema, definition.body, values)
-        results = unpack(schema, returned, "its body")
+        results = list(unpack(schema, returned, "its body"))
         shapes.check_results(results, "its body", resolve_class)
         return results
 
@@ -218,9 +245,17 @@ def _getter(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ..
     return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
+def _is_portable(value: Any) -> bool:
+    return type(value) in carried.CLASSES
+
+
+def _carried(value: Any) -> Any:
+    return Carried(type(value), tokens.token_of(value)) if _is_portable(value) else value
+
+
 def _read(value: Any) -> Any:
     """`value` with the contents of each Ref in its place."""
-    if isinstance(value, list | dict):
+    if isinstance(value, (list, dict)):
         return jax.tree.map(lambda x: x[...] if isinstance(x, jax.Ref) else x, value)
     return value[...] if isinstance(value, jax.Ref) else value
 

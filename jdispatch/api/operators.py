@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
@@ -25,7 +27,8 @@ from jdispatch.registry.foreign_kernel import python_function
 from jdispatch.registry.kernel import CATCH_ALL, Kernel, as_platform
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.table import Rule
-from jdispatch.schema import Role, Schema, message
+from jdispatch.registry.traits import SideEffect
+from jdispatch.schema import Role, Schema, describe, message
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -70,7 +73,9 @@ class Operator(Shown, Generic[P, R]):
 
     def _refresh(self) -> None:
         table, invoker = self._entry.table, self._invoker
-        if not (table and invoker and invoker.definition is table.definition):
+        if table and invoker and invoker.definition is table.definition:
+            invoker.follow(table)
+        else:
             self._invoker = None
         if table:
             function = python_function(table.definition.body)
@@ -230,6 +235,22 @@ class Operator(Shown, Generic[P, R]):
         If it declares the keyword `needs_grad`, that has a bool for each entry of `tangents`.
         """
         return self._register(Rule.JVP, fn)
+
+    @boundary
+    def register_finite_differences(self, step: float | None = None) -> None:
+        """Gives both modes by central differences, wherever no rule gives the derivative.
+
+        Args:
+            step: How far each element is moved. The default suits its dtype and its size.
+        """
+        is_number = isinstance(step, numbers.Real) and not isinstance(step, bool)
+        if not (step is None or (is_number and 0 < step < math.inf)):
+            text = f"the `step` of finite differences is a positive number, not {describe(step)}"
+            raise RegistrationError(message(self.schema, text))
+        if self.info.has_trait(SideEffect):
+            text = "finite differences call it again, which would repeat its side effects"
+            raise RegistrationError(message(self.schema, text))
+        self._register(Rule.DIFFERENCES, float(step or 0))
 
     @boundary
     def register_vmap(self, fn: F) -> F:

@@ -22,6 +22,7 @@ from jdispatch.primitive.expansion import expand
 from jdispatch.primitive.target import Finding, Target
 from jdispatch.registry import contexts
 from jdispatch.registry.foreign_kernel import KernelCall
+from jdispatch.registry.objects import is_handle
 from jdispatch.registry.selection import Choice
 from jdispatch.schema import describe
 
@@ -105,7 +106,7 @@ def over_arrays(
     """`fn` from the arrays among its arguments to those among its results, and the former."""
     if not callable(fn):
         raise ArgumentError(f"expected a function, but got {describe(fn)}. {_USAGE}")
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves, tree = jax.tree.flatten((args, kwargs), is_handle)
     is_packed = len(args) == 1 and isinstance(args[0], tuple)
     traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
 

@@ -15,6 +15,7 @@ from jdispatch.errors import KernelNotFoundError, ShapeError
 from jdispatch.primitive import avals
 from jdispatch.primitive.batch_axes import BatchAxes, batch_axes
 from jdispatch.primitive.call import Call, Map
+from jdispatch.primitive.handles import with_made_types
 from jdispatch.primitive.ordering import SIDE_EFFECTS
 from jdispatch.primitive.sharding.partition import batch_sharding, place
 from jdispatch.primitive.template import Template
@@ -22,7 +23,7 @@ from jdispatch.primitive.tracing import Traced, split_results, trace_kernel, unp
 from jdispatch.registry.objects import traced_on
 from jdispatch.registry.table import Definition, Rule
 from jdispatch.registry.traits import Batched, SideEffect, Trait
-from jdispatch.schema import Shapes, declared, describe, message
+from jdispatch.schema import PADDING_ADVICE, Shapes, declared, describe, message
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,11 +137,13 @@ def _declared(
         offers = [trait.result_types(schema, values) for trait in offering]
     if Rule.SHAPE in table.rules:
         results = unpack(schema, call.apply(table.rules[Rule.SHAPE], structs), source)
+        results = with_made_types(table, results)
     elif (offer := next((offer for offer in offers if offer is not None), None)) is not None:
         results, source = tuple(offer), "a trait"
     else:
         asked = table.self_describing if guess else None
         results = shapes.results(guess and not asked)
+        results = with_made_types(table, results)
         absent = {result for index, result in schema.written.items() if values[index] is None}
         if schema.is_varret or any(r is None and i not in absent for i, r in enumerate(results)):
             if not asked:
@@ -168,7 +171,7 @@ def _unknown_results(call: Call, structs: Sequence[Any]) -> Exception:
     text = (
         f"the shapes and dtypes of its results are unknown{cause}"
         ". Declare them in the schema (`Float32<n>`), use `register_shape_rule`, or give it a "
-        "catch-all kernel that JAX can trace"
+        f"catch-all kernel that JAX can trace.\n{PADDING_ADVICE}"
     )
     return ShapeError(message(call.schema, text))
 

@@ -14,6 +14,7 @@ from jdispatch.primitive.abstract import check_same, element_avals, infer, stack
 from jdispatch.primitive.batch_axes import BatchAxes
 from jdispatch.primitive.call import CALL, Call, Map
 from jdispatch.primitive.tracing import split_results, trace_kernel, unpack
+from jdispatch.registry.carried import is_carried
 from jdispatch.registry.table import Rule
 from jdispatch.schema import Role, message
 
@@ -82,7 +83,10 @@ def _folded(outer: Map, axes: BatchAxes, operands: Sequence[Any]) -> list[Any]:
 def apply_vmap_rule(call: Call, outer: Map, *operands: Any) -> tuple[list[Any], list[bool]]:
     """The results of the operator's vmap rule, all batched, and which of them the rule batched."""
     schema, source = call.schema, "the vmap rule"
-    flags = call.arguments.fill(outer.mapped)
+    flags = [
+        any(jax.tree.leaves(flag)) if is_carried(flag) else flag
+        for flag in call.arguments.fill(outer.mapped)
+    ]
     in_batched = [
         False if argument.role is Role.ATTRIBUTE else flag
         for argument, flag in zip(schema.arguments, flags)

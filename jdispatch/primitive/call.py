@@ -16,7 +16,7 @@ from jdispatch.primitive.template import Template
 from jdispatch.registry import contexts
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.objects import traced_on
-from jdispatch.schema import Argument, Role, Schema, message, split_arguments
+from jdispatch.schema import PADDING_ADVICE, Argument, Role, Schema, message, split_arguments
 
 CALL = "@call"
 """The parameter that holds the `Call`. Each attribute is a parameter too, under its own name."""
@@ -156,6 +156,8 @@ def run_user_code(
                 error.add_note(note)
                 if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
                     error.add_note(_TRACED_ADVICE)
+                    if isinstance(error, jax.errors.JAXIndexError) or "size" in str(error):
+                        error.add_note(PADDING_ADVICE)
         elif "::" not in str(error).partition(" ")[0]:
             error.args = (message(schema, str(error)),)
         raise

@@ -29,6 +29,7 @@ from jdispatch.primitive.tracing import (
     trace_kernel,
     uses,
 )
+from jdispatch.primitive.widening import emit_in_float32
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.registry.kernel import CATCH_ALL, Kernel
 from jdispatch.registry.selection import choose
@@ -150,7 +151,8 @@ def _chosen(call: Call, target: Target, types: tuple[ShapedArray, ...]) -> tuple
     if isinstance(kernel.fn, ForeignKernel):
         refuse_captured_tracers(call, source, kernel.fn.function)
         emit = functools.partial(
-            kernel.fn.emit, dataclasses.replace(described, kernel_name=kernel.name)
+            functools.partial(emit_in_float32, kernel.fn) if choice.widens else kernel.fn.emit,
+            dataclasses.replace(described, kernel_name=kernel.name),
         )
         return kernel.name, Traced(
             trace(call, source, lambda *xs: emit(xs), *types), inferred.results

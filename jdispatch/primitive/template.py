@@ -1,20 +1,18 @@
 """Splits values into the arrays that JAX traces and a hashable remainder."""
 
-import enum
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jdispatch.registry.objects import exact
+from jdispatch.registry.objects import exact, is_handle
 from jdispatch.schema import Role
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
-class _Hole(enum.Enum):
-    ARRAY = "array"
+_HOLE = object()
 
 
 @jax.tree_util.register_static
@@ -25,7 +23,7 @@ class Template:
 
     def __init__(self, trees: Sequence[Any], leaves: Sequence[Sequence[Any]]) -> None:
         self.trees, self.leaves = tuple(trees), tuple(leaves)
-        self._key = self.trees, tuple(exact(leaf) for part in leaves for leaf in part)
+        self._key = self.trees, tuple([x if x is _HOLE else exact(x) for p in leaves for x in p])
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -40,11 +38,13 @@ class Template:
         trees, parts, arrays = [], [], []
         for index, value in enumerate(values):
             role = roles[index] if index < len(roles) else Role.OBJECT
-            leaves, tree = jax.tree.flatten(value)
+            leaves, tree = jax.tree_util.tree_flatten(
+                value, is_handle if role is Role.OBJECT else None
+            )
             for position, leaf in enumerate(leaves):
                 if role is Role.OPERAND or (role is Role.OBJECT and isinstance(leaf, _ARRAYS)):
                     arrays.append(leaf)
-                    leaves[position] = _Hole.ARRAY
+                    leaves[position] = _HOLE
             trees.append(tree)
             parts.append(leaves)
         return cls(trees, parts), arrays
@@ -53,13 +53,13 @@ class Template:
         """The values, with `arrays` in the holes."""
         supply = iter(arrays)
         return [
-            tree.unflatten([next(supply) if leaf is _Hole.ARRAY else leaf for leaf in part])
+            tree.unflatten([next(supply) if leaf is _HOLE else leaf for leaf in part])
             for tree, part in zip(self.trees, self.leaves)
         ]
 
     def owners(self) -> list[int]:
         """For each hole, the index of the value that it is in."""
-        return [i for i, part in enumerate(self.leaves) for leaf in part if leaf is _Hole.ARRAY]
+        return [i for i, part in enumerate(self.leaves) for leaf in part if leaf is _HOLE]
 
     def pick(self, index: int, value: Any) -> list[Any]:
         """What `value`, laid out like the value at `index`, has at that one's holes.
@@ -67,9 +67,10 @@ class Template:
         `None` stands for `None` in every hole. Raises `ValueError` if the layouts differ.
         """
         tree, part = self.trees[index], self.leaves[index]
-        if value is None or _Hole.ARRAY not in part:
-            return [None] * part.count(_Hole.ARRAY)
+        holes = sum(leaf is _HOLE for leaf in part)
+        if value is None or not holes:
+            return [None] * holes
         container = tree.node_data() and tree.node_data()[0]
         if container in (list, tuple) and isinstance(value, list | tuple):
             value = container(value)
-        return [got for got, leaf in zip(tree.flatten_up_to(value), part) if leaf is _Hole.ARRAY]
+        return [got for got, leaf in zip(tree.flatten_up_to(value), part) if leaf is _HOLE]

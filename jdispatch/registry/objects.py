@@ -24,13 +24,12 @@ import jax
 import numpy as np
 
 from jdispatch.errors import ArgumentError
-from jdispatch.registry import contexts
+from jdispatch.registry import carried, contexts
 from jdispatch.registry.fingerprint import fingerprint
 
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type(jax.jit(abs)))
 _VALUES = (numbers.Number, str, bytes, type(None), enum.Enum, np.dtype, np.generic, jax.Array)
-_CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray)
-"""A handle that derives from one of these has state that is not in its attributes."""
+_INEXACT = (float, complex, np.generic)
 _MISSING = object()
 
 
@@ -58,8 +57,11 @@ _scope = _Scope()
 
 
 def is_handle(value: Any) -> bool:
-    """Whether `value` is an instance of a registered class that is not a pytree."""
-    return hasattr(type(value), "__jdispatch_class__") and jax.tree_util.all_leaves([value])
+    """Whether `value` is an instance of a registered class that its author made no pytree."""
+    cls = type(value)
+    return cls in carried.CLASSES or (
+        hasattr(cls, "__jdispatch_class__") and jax.tree_util.all_leaves([value])
+    )
 
 
 def exact(value: Any) -> Any:
@@ -68,7 +70,7 @@ def exact(value: Any) -> Any:
     It tells apart what `==` does not: 1 from 1.0 and True, 0.0 from -0.0, and an object from what
     it was before a change.
     """
-    if isinstance(value, float | complex | np.generic):
+    if isinstance(value, _INEXACT):
         return type(value), repr(value)
     if _can_change(value):
         return id(value), _version(value)
@@ -98,16 +100,16 @@ def report_writes(cls: type) -> None:
 
 def _can_change(value: Any) -> bool:
     """A class that hashes by value vouches for its instances. Code counts as under `jax.jit`."""
-    if type(value) in (int, bool, str) or isinstance(value, jax.Array | jax.Ref | jax.Device):
+    if type(value) in (int, bool, str):
         return False
     if is_handle(value):
         return True
     if type(value).__hash__ is object.__hash__:
-        return not isinstance(value, _CODE)
+        return not isinstance(value, (*_CODE, jax.Ref, jax.Device))
     try:
         hash(value)
     except TypeError:
-        return type(value) is not np.ndarray  # That is an operand.
+        return not isinstance(value, np.ndarray | jax.Array | jax.Ref)  # Those are operands.
     return False
 
 
@@ -116,14 +118,18 @@ def _version(value: Any, outer: tuple[int, ...] = ()) -> int:
     record = _records.get(id(value))
     if record is None or id(value) in outer:
         return 0
-    with _unwatched():
-        if not all(_is_same(old, _attribute(value, name)) for name, old in [*record.reads.items()]):
+    if _scope.watched:
+        with _unwatched():
+            return _version(value, outer)
+    for name, old in list(record.reads.items()):
+        if not _is_same(old, _attribute(value, name)):
             record.reads.clear()
             contexts.invalidate_traces()
-        for inner in filter(is_handle, list(record.reads.values())):
-            _version(inner, (*outer, id(value)))
-        if record.digest and record.digest != (digest := fingerprint(value)):
-            record.digest, record.version = digest, record.version + 1
+            break
+        if id(old) in _records:
+            _version(old, (*outer, id(value)))
+    if record.digest and record.digest != (digest := fingerprint(value)):
+        record.digest, record.version = digest, record.version + 1
     return record.version
 
 
@@ -135,7 +141,7 @@ def _watch(value: Any) -> None:
         _records[id(value)] = _Record()
         if type(value).__weakrefoffset__:
             weakref.finalize(value, _records.pop, id(value), None)
-    if not is_handle(value) or isinstance(value, _CONTAINERS):
+    if not is_handle(value) or isinstance(value, carried.CONTAINERS):
         # Afterwards, since the code may fill a cache that the object has.
         _scope.cleanup.callback(_note_digest, value)
     if is_handle(value):
@@ -201,7 +207,9 @@ def _read(instance: Any, plain: Any, name: str) -> Any:
 def _attribute(instance: Any, name: str) -> Any:
     """Of a method its function, which does not keep the instance alive."""
     value = getattr(instance, name, _MISSING)
-    return value.__func__ if inspect.ismethod(value) and value.__self__ is instance else value
+    return (
+        value.__func__ if type(value) is types.MethodType and value.__self__ is instance else value
+    )
 
 
 def _reporting(plain: Any) -> Any:

@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jdispatch.errors import KernelNotFoundError
 from jdispatch.registry import tuning
+from jdispatch.registry.carried import is_carried
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.registry.kernel import CATCH_ALL, PLATFORMS, Kernel
-from jdispatch.registry.objects import traced_on
+from jdispatch.registry.objects import is_handle, traced_on
 from jdispatch.registry.table import Table
 from jdispatch.schema import describe, message, split_arguments
 
@@ -22,6 +25,8 @@ class Choice:
     reason: str
     rejected: Mapping[str, str]
     """Each other kernel's name, and why it lost."""
+    widens: bool = False
+    """Whether the kernel runs `in_float32`."""
 
     def require(self) -> Kernel:
         if self.kernel is None:
@@ -48,6 +53,8 @@ def refusal(kernel: Kernel, call: KernelCall) -> str | None:
             )
             raise
     if isinstance(kernel.fn, ForeignKernel):
+        if kernel.kind != "numpy" and (name := _handle_among(kernel, call)):
+            return f"a {kernel.kind} kernel can't take or return a `{name}`"
         return kernel.fn.refusal(dataclasses.replace(call, kernel_name=kernel.name))
     return None
 
@@ -85,6 +92,10 @@ def choose(
             chosen = kernel
     chosen = chosen or fallback
     if chosen is None:
+        for kernel in _ranked(table):
+            if kernel.is_foreign and not kernel.opt_in and not refusal(kernel, in_float32(call)):
+                del rejected[kernel.name]
+                return Choice(kernel, "in float32, as none takes half precision", rejected, True)
         on_host = None if is_portable else _on_host(table, call, rejected)
         return on_host or Choice(None, _no_kernel(table, call, rejected), rejected)
     rejected.pop(chosen.name, None)
@@ -109,6 +120,26 @@ def _on_host(table: Table, call: KernelCall, rejected: Mapping[str, str]) -> Cho
     )
     reason = f"no {call.platform} kernel: copies {there} bytes to the host and {back} back"
     return Choice(kernel, reason, {n: why for n, why in rejected.items() if n != kernel.name})
+
+
+def in_float32(call: KernelCall) -> KernelCall:
+    """The call with float32 in place of float16 and bfloat16."""
+
+    def widened(x: Any) -> Any:
+        is_half = isinstance(x, jax.ShapeDtypeStruct) and x.dtype in (jnp.float16, jnp.bfloat16)
+        return x.update(dtype=jnp.float32) if is_half else x
+
+    arguments, results = jax.tree.map(widened, (call.arguments, call.results), is_leaf=is_handle)
+    return dataclasses.replace(call, arguments=arguments, results=results)
+
+
+def _handle_among(kernel: Kernel, call: KernelCall) -> str | None:
+    """The class of a handle that the kernel can't be given. PyTorch's take a fixed one."""
+    leaves = jax.tree.leaves(
+        (call.arguments, call.results), lambda x: is_carried(x) or is_handle(x)
+    )
+    refused = (x for x in leaves if is_carried(x) or (is_handle(x) and kernel.kind != "torch"))
+    return next((x.__class__.__name__ for x in refused), None)
 
 
 def _pinned(table: Table, call: KernelCall, pin: str) -> Choice:

@@ -23,6 +23,8 @@ class Rule(enum.Enum):
     SHAPE = ("shape rule", ())
     VJP = ("VJP rule", ("cotangent", "output"))
     JVP = ("JVP rule", ("tangents", "output"))
+    DIFFERENCES = ("finite differences", ())
+    """Its value is no function but the step, or 0 for one that suits each element."""
     VMAP = ("vmap rule", ("axis_size", "in_batched"))
     SAMPLER = ("sampler", ("rng",))
 
@@ -30,6 +32,8 @@ class Rule(enum.Enum):
         return self.value[0]
 
     def check(self, schema: Schema, fn: Callable[..., Any]) -> None:
+        if self is Rule.DIFFERENCES:
+            return
         if isinstance(fn, ForeignKernel):
             text = (
                 f"JAX traces a {self}, so it can't be a {fn.kind} kernel. Make that the kernel of "
@@ -71,7 +75,7 @@ class Table:
     definition: Definition
     kernels: Mapping[str, Kernel]
     """By name, oldest first."""
-    rules: Mapping[Rule, Callable[..., Any]]
+    rules: Mapping[Rule, Any]
     interfaces: Mapping[type, Any]
 
     @property
@@ -97,6 +101,10 @@ class Table:
         parts = [self.definition.body, *self.rules.values()]
         parts += [part for kernel in kernels for part in (kernel.fn, kernel.when)]
         return [x.python_code() if isinstance(x, ForeignKernel) else x for x in parts]
+
+    @property
+    def has_derivative_rule(self) -> bool:
+        return not {Rule.JVP, Rule.VJP, Rule.DIFFERENCES}.isdisjoint(self.rules)
 
     def trait(self, kind: type[T]) -> T | None:
         return next((t for t in self.definition.traits if isinstance(t, kind)), None)

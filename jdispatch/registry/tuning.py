@@ -21,6 +21,7 @@ from jdispatch.registry import contexts
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.registry.kernel import Kernel
+from jdispatch.registry.objects import is_handle
 from jdispatch.schema import PLAIN, describe
 
 VERSION = 1
@@ -185,7 +186,7 @@ def _arguments(call: KernelCall) -> str:
     return ", ".join(
         f"{name}{jax.tree_util.keystr(path)}={_text(leaf)}"
         for name, value in zip(names, call.arguments)
-        for path, leaf in jax.tree.leaves_with_path(value)
+        for path, leaf in jax.tree.leaves_with_path(value, is_handle)
     )
 
 

@@ -8,6 +8,13 @@ import jax
 
 from jdispatch.schema.model import Schema
 
+PADDING_ADVICE = """\
+A result's size can't depend on the data. Take the most that it can be as an argument, pad to that,
+and return the count too:
+    f(Float<n> x, int size) -> (Float<size> values, Int32<> count)
+    found = x[x > 0][:size]  # In a `jd.numpy_kernel`.
+    return np.pad(found, (0, size - len(found))), len(found)"""
+
 
 class _ShortRepr(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:

@@ -62,8 +62,18 @@ def test_dtypes_that_only_numpy_has(ns, dtype):
 
 def test_a_dtype_that_numba_lacks_is_named(ns):
     pytest.importorskip("numba")
-    with pytest.raises(jd.KernelNotFoundError, match="Numba can't hold bfloat16"):
-        reversing(ns, jd.numba_kernel(reverse))(jnp.ones(3, jnp.bfloat16))
+    with pytest.raises(jd.KernelNotFoundError, match="Numba can't hold int4"):
+        reversing(ns, jd.numba_kernel(reverse))(jnp.ones(3, jnp.int4))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_goes_through_float32_if_no_kernel_takes_it(ns, dtype):
+    pytest.importorskip("numba")
+    op, x = reversing(ns, jd.numba_kernel(reverse)), jnp.array([1, 2.5, -3], dtype)
+    assert_close(op(x), x[::-1], 0)
+    assert "in float32" in str(jd.explain(op, x))
+    op.register_kernel()(lambda x: -x)
+    assert_close(op(x), -x, 0)
 
 
 def test_empty_arrays(ns, either):

@@ -119,7 +119,9 @@ def test_an_exception_after_successful_calls(ns, wrap):
     ("fn", "text"),
     [
         (lambda x: x[:1], r"float32\[1\] for result 0, which is declared float32\[4\]"),
-        (lambda x: x.astype(np.float64), r"float64\[4\] for result 0"),
+        (lambda x: x.astype(np.int32), r"int32\[4\] for result 0"),
+        (lambda x: x * 1j, r"complex64\[4\] for result 0"),
+        (lambda x: x[x > 0], r"(?s:.*)np.pad"),
         (lambda x: None, "None for result 0"),
         (lambda x: 1.0, "a `float` for result 0"),
         (lambda x: (x, x), "a `tuple` for result 0"),
@@ -127,6 +129,12 @@ def test_an_exception_after_successful_calls(ns, wrap):
 )
 def test_a_wrong_result_is_an_error(ns, fn, text):
     fails(f"{ns}::f: the NumPy kernel `mine` returned {text}", unary(ns, fn), X)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_float64_result_is_rounded_to_the_declared_type(ns, dtype):
+    x = jnp.array([1, 3], dtype)
+    assert_close(unary(ns, lambda x: x.astype(np.float64) / 4)(x), x / 4, 0)
 
 
 def test_a_wrong_number_of_results_is_an_error(ns):

@@ -1,7 +1,5 @@
 """The XLA FFI handler of every NumPy kernel. It runs once a call, so each step counts."""
 
-import concurrent.futures
-import contextlib
 import ctypes
 import dataclasses
 import dis
@@ -9,7 +7,6 @@ import functools
 import gc
 import math
 import operator
-import os
 import sys
 import threading
 import traceback
@@ -22,8 +19,12 @@ import numpy as np
 
 from jdispatch.foreign import failures, host, xla_abi
 from jdispatch.foreign.host import Slot
+from jdispatch.foreign.numpy.blocks import in_parallel, thread_count
 from jdispatch.foreign.numpy.plans import by_key as _plans
-from jdispatch.schema import NUMBERS, PLAIN, describe
+from jdispatch.foreign.numpy.results import Mistake, check_filled, deliver, match
+from jdispatch.registry import carried, tokens
+from jdispatch.registry.objects import is_handle
+from jdispatch.schema import PLAIN, is_key
 
 # The address space as one buffer: indexing it is several times faster than a ctypes struct.
 _BASE = 8
@@ -53,10 +54,6 @@ _ITEM = -_BASE // 8
 _BYTES_A_BLOCK = 1 << 19
 
 
-class _Mistake(Exception):
-    """The kernel broke its side of the bargain."""
-
-
 @dataclasses.dataclass(eq=False)
 class Plan:
     """How to call one function for one set of static arguments, at any sizes."""
@@ -84,14 +81,19 @@ class Plan:
         result = self.results[0] if len(self.results) == 1 else self.results
         self._out = _getter(result)
         self._is_single = isinstance(result, Slot)
-        self._copies = False
+        self._makers = {
+            position: tokens.Maker(functools.partial(self._remake, position))
+            for position, result in enumerate(self.results)
+            if carried.is_carried(result)
+        }
+        self._copies = bool(self._makers)  # An instance may well keep what it was made from.
 
     @property
     def content(self) -> Any:
         """All that tells two plans of one function apart."""
         slots = [(len(s.shape), s.dtype, s.batch_rank, s.is_scalar) for s in self.inputs]
         slots += [(len(s.shape), s.dtype, s.batch_rank, False) for s in self.outputs]
-        trees = jax.tree.map(_stand_in, (self.args, self.kwargs, self.results))
+        trees = jax.tree.map(_stand_in, (self.args, self.kwargs, self.results), is_leaf=is_handle)
         return self.label, trees, slots, self.written, self.fills_out
 
     def __call__(self, frame: int) -> str | None:
@@ -105,7 +107,7 @@ class Plan:
                 self._run_on_copies(inputs, outputs)
             else:
                 (self._run_blocks if self.per_block else self._run)(inputs, outputs)
-        except _Mistake as mistake:
+        except Mistake as mistake:
             return f"{self.label} {mistake}"
         except BaseException as error:  # Whatever escaped from here would be read as success.
             inputs += outputs
@@ -140,33 +142,45 @@ class Plan:
             for output, copy in zip(outputs, filled):
                 output[...] = copy
 
-    def _run(self, inputs: list[Any], outputs: list[Any]) -> None:
+    def _arguments(self, inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         if self._scalars:
             inputs = inputs.copy()
             for index in self._scalars:
                 if not inputs[index].ndim:
                     inputs[index] = inputs[index].item()
         args = [getter(inputs) for getter in self._positional]
-        kwargs = {name: getter(inputs) for name, getter in self._named} if self._named else {}
+        return args, {name: getter(inputs) for name, getter in self._named} if self._named else {}
+
+    def _remake(self, position: int, origin: Sequence[Any]) -> Any:
+        arrays = (jax.random.key_data(x) if is_key(x.dtype) else x for x in origin)
+        args, kwargs = self._arguments([np.array(x, s.dtype) for x, s in zip(arrays, self.inputs)])
+        returned = self.function(*args, **kwargs)
+        return returned if len(self.results) == 1 else returned[position]
+
+    def _run(self, inputs: list[Any], outputs: list[Any]) -> None:
+        args, kwargs = self._arguments(inputs)
         if self.fills_out:
             returned = self.function(*args, **kwargs, out=self._out(outputs))
             if returned is not None:
-                _check_filled(returned, outputs)
+                check_filled(returned, outputs)
         elif self._is_single:
-            _deliver(self.function(*args, **kwargs), outputs[0], 0)
+            deliver(self.function(*args, **kwargs), outputs[0], 0)
         else:
             self._deliver_all(self.function(*args, **kwargs), outputs)
 
     def _deliver_all(self, returned: Any, outputs: list[Any]) -> None:
         expected = self.results[0] if len(self.results) == 1 else self.results or None
         values: dict[int, Any] = {}
-        _match(returned, expected, values)
+        match(returned, expected, values)
+        for position, maker in self._makers.items():
+            index = carried.parts(self.results[position])[1].index
+            values[index] = maker.add(values[index])
         for index, value in values.items():
             # A view of a written argument would change under the copy of another result.
             if any(np.may_share_memory(value, outputs[i]) for i in self.written - {index}):
                 values[index] = value.copy()
         for index, value in values.items():
-            _deliver(value, outputs[index], index)
+            deliver(value, outputs[index], index)
 
     def _run_blocks(self, inputs: list[Any], outputs: list[Any]) -> None:
         arrays, slots = [*inputs, *outputs], [*self.inputs, *self.outputs]
@@ -178,7 +192,7 @@ class Plan:
             if arrays[i].shape[:rank] != batch:
                 arrays[i] = np.broadcast_to(arrays[i], batch + core)
             arrays[i] = arrays[i].reshape(rows, *core)
-        count = max(1, min(rows, size // _BYTES_A_BLOCK, 2 * _threads()))
+        count = max(1, min(rows, size // _BYTES_A_BLOCK, 2 * thread_count()))
 
         def run(block: int) -> None:
             part = slice(rows * block // count, rows * (block + 1) // count)
@@ -186,13 +200,13 @@ class Plan:
             self._run(parts[: len(inputs)], parts[len(inputs) :])
 
         try:
-            _in_parallel(run, count)
+            in_parallel(run, count)
         finally:
             arrays.clear()  # The pool may hold on to `run` for a moment.
             inputs = outputs = []
 
 
-def is_handle(leaf: Any) -> bool:
+def is_object(leaf: Any) -> bool:
     """Whether an argument counts by its identity, not its value."""
     return not isinstance(leaf, (Slot, *PLAIN))
 
@@ -200,7 +214,7 @@ def is_handle(leaf: Any) -> bool:
 def _stand_in(leaf: Any) -> Any:
     if isinstance(leaf, Slot):
         return "array", leaf.index
-    return ("handle", id(leaf)) if is_handle(leaf) else ("value", leaf)
+    return ("handle", id(leaf)) if is_object(leaf) else ("value", leaf)
 
 
 def _views(buffers: int, kinds: list[tuple[np.dtype, int]], memory: memoryview) -> list[Any]:
@@ -219,66 +233,15 @@ def _getter(tree: Any) -> Callable[[list[Any]], Any]:
     """A function that puts arrays in the place of the tree's slots."""
     if isinstance(tree, Slot):
         return operator.itemgetter(tree.index)
-    leaves, structure = jax.tree.flatten(tree)
-    if not any(isinstance(leaf, Slot) for leaf in leaves):
+    if carried.is_carried(tree):
+        _, token, origin = carried.parts(tree)
+        get_origin = _getter(origin)
+        return lambda arrays: tokens.find(arrays[token.index], get_origin(arrays))
+    leaves, structure = jax.tree.flatten(tree, lambda x: carried.is_carried(x) or is_handle(x))
+    if not any(isinstance(leaf, Slot) or carried.is_carried(leaf) for leaf in leaves):
         return lambda arrays: tree
-    return lambda arrays: jax.tree.unflatten(
-        structure, [arrays[leaf.index] if isinstance(leaf, Slot) else leaf for leaf in leaves]
-    )
-
-
-def _match(value: Any, expected: Any, found: dict[int, Any]) -> None:
-    """Finds what was returned for each slot. Lists and tuples stand for each other."""
-    if isinstance(expected, Slot):
-        found[expected.index] = value
-        return
-    if isinstance(expected, list | tuple) and isinstance(value, list | tuple):
-        values, slots, fits = value, expected, len(value) == len(expected)
-    else:
-        structure: Any
-        values, structure = jax.tree.flatten(value, lambda node: node is not value)
-        slots, wanted = jax.tree.flatten(expected, lambda node: node is not expected)
-        fits = structure == wanted
-    if not fits:
-        shown = jax.tree.map(lambda slot: ..., expected)
-        raise _Mistake(
-            f"returned {jax.tree.structure(value)}, but its results are {jax.tree.structure(shown)}"
-        )
-    for item, slot in zip(values, slots):
-        _match(item, slot, found)
-
-
-def _deliver(value: Any, output: np.ndarray, index: int) -> None:
-    if type(value) in NUMBERS and not output.ndim:
-        fits = np.result_type(output.dtype, value) == output.dtype
-    else:
-        fits = hasattr(value, "dtype") and (value.shape, value.dtype) == (
-            output.shape,
-            output.dtype,
-        )
-    if not fits:
-        text = (
-            f"returned {_type_of(value)} for result {index}, which is declared {describe(output)}"
-        )
-        if value is None:
-            text += "; return it, or take a parameter `out` and fill that"
-        elif getattr(value, "shape", None) == output.shape:
-            text += "; convert it with `.astype`"
-        raise _Mistake(text)
-    output[...] = value
-
-
-def _type_of(value: Any) -> str:
-    if not hasattr(value, "dtype"):
-        return "None" if value is None else f"a `{type(value).__name__}`"
-    return describe(value)
-
-
-def _check_filled(returned: Any, outputs: list[Any]) -> None:
-    for value in jax.tree.leaves(returned):
-        is_output = (value is out or np.may_share_memory(value, out) for out in outputs)
-        if np.size(value) and not any(is_output):
-            raise _Mistake("takes `out` but returned another array: fill `out`, or don't take it")
+    getters = list(map(_getter, leaves))
+    return lambda arrays: structure.unflatten([getter(arrays) for getter in getters])
 
 
 def _any_held(views: list[Any]) -> bool:
@@ -318,37 +281,6 @@ def _describe(error: BaseException) -> str:
     if "read-only" in summary:
         summary += "Its inputs are read-only: work on a `.copy()`.\n"
     return (summary + "".join(traceback.format_list(frames))).rstrip()
-
-
-@functools.cache
-def _threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(_threads(), "jdispatch")
-
-
-def _in_parallel(run: Callable[[int], None], count: int) -> None:
-    """Runs each block once. The caller takes blocks too, so a busy pool can't hang it."""
-    blocks = iter(range(count))
-
-    def drain() -> None:
-        for block in blocks:
-            run(block)
-
-    helpers = []
-    with contextlib.suppress(RuntimeError):  # The pool takes no work once Python is exiting.
-        for _ in range(min(count, _threads()) - 1):
-            helpers.append(_pool().submit(drain))
-    try:
-        drain()
-    finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        errors = [helper.exception() for helper in started]
-    for error in filter(None, errors):
-        raise error
 
 
 class _Thread(threading.local):

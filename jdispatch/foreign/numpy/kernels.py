@@ -17,8 +17,10 @@ from jdispatch.foreign.host import HostCall, Slot
 from jdispatch.foreign.numpy import handler as numpy_handler
 from jdispatch.foreign.numpy import plans
 from jdispatch.foreign.numpy.handler import Plan
+from jdispatch.registry import carried
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
+from jdispatch.registry.objects import is_handle
 from jdispatch.schema import Schema, check_signature, split_arguments
 
 
@@ -74,6 +76,8 @@ class NumpyKernel(ForeignKernel):
         return name
 
     def refusal(self, call: KernelCall) -> str | None:
+        if carried.among(call.results) and self._fills_out(call.schema):
+            return "it takes `out`, but a handle can only be returned"
         if self.per_block and call.summed:
             return "it works block by block, and a result is a sum over the batch"
         return HostCall(call).row_refusal() if self.per_block else None
@@ -86,7 +90,7 @@ class NumpyKernel(ForeignKernel):
             function=self.function,
             args=args,
             kwargs=kwargs,
-            inputs=_with_numbers(frame.inputs),
+            inputs=_with_numbers(frame.inputs, jax.tree.leaves(carried.among(frame.arguments))),
             outputs=frame.outputs,
             results=frame.results,
             written=frozenset(call.aliases.values()),
@@ -94,9 +98,13 @@ class NumpyKernel(ForeignKernel):
             zeroed=self.zeroed,
             per_block=self.per_block,
         )
-        has_handles = any(map(numpy_handler.is_handle, jax.tree.leaves(frame.arguments)))
+        has_handles = any(map(numpy_handler.is_object, jax.tree.leaves(frame.arguments, is_handle)))
         content = fingerprint((self._target, plan.content))
-        identity = content, id(self.function), jax.tree.structure((plan.args, plan.kwargs))
+        identity = (
+            content,
+            id(self.function),
+            jax.tree.structure((plan.args, plan.kwargs, plan.results), is_handle),
+        )
         # With a handle, no program from another process or an earlier time may hold the key.
         lease = plans.lease(plan, identity, None if has_handles else int(content[:15], 16))
         if not has_handles:
@@ -118,12 +126,13 @@ class NumpyKernel(ForeignKernel):
         return "out" in parameters and all(a.name != "out" for a in schema.arguments)
 
 
-def _with_numbers(inputs: list[Slot]) -> list[Slot]:
+def _with_numbers(inputs: list[Slot], of_handles: list[Slot]) -> list[Slot]:
     """Marks the weakly typed tensors that would widen a result as scalars.
 
     Only a Python number is weak to NumPy. Where that makes no difference, a tensor stays an array.
     """
-    strong = {s.dtype for s in inputs if not s.is_weak and jnp.issubdtype(s.dtype, jnp.number)}
+    tensors = [slot for slot in inputs if slot not in of_handles]
+    strong = {s.dtype for s in tensors if not s.is_weak and jnp.issubdtype(s.dtype, jnp.number)}
 
     def widens(slot: Slot) -> bool:
         is_inexact = jnp.issubdtype(slot.dtype, jnp.inexact)
@@ -134,7 +143,7 @@ def _with_numbers(inputs: list[Slot]) -> list[Slot]:
 
     return [
         dataclasses.replace(slot, is_scalar=True)
-        if slot.is_weak and not slot.shape and widens(slot)
+        if slot.is_weak and not slot.shape and slot in tensors and widens(slot)
         else slot
         for slot in inputs
     ]

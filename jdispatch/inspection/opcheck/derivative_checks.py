@@ -155,7 +155,7 @@ class Derivatives:
         try:
             mode.lower(self._point, self._outputs, self._point)
         except (TypeError, ValueError, NotImplementedError) as error:
-            has_rule = {Rule.JVP, Rule.VJP} & self._subject.table.rules.keys()
+            has_rule = self._subject.table.has_derivative_rule
             is_absent = type(error) is DerivativeError  # And not left out of a rule.
             if is_absent or not (has_rule or isinstance(error, DispatchError)):
                 raise Skipped(str(error).partition("\n")[0]) from None

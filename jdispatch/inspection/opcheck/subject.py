@@ -14,6 +14,8 @@ from jdispatch.api.scopes import autocast
 from jdispatch.inspection.comparison import Tolerance
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import unpack
+from jdispatch.registry.carried import is_carried
+from jdispatch.registry.objects import is_handle
 from jdispatch.registry.table import Table
 from jdispatch.schema import split_arguments
 
@@ -97,6 +99,8 @@ class Subject:
         args, kwargs = self.spelled(operands)
         schema = self.table.schema
         results = unpack(schema, self.function(*args, **kwargs), "the operator")
+        # Each run makes handles of its own, which no check can compare.
+        results = tuple(None if is_handle(x) or is_carried(x) else x for x in results)
         return Template.split([result.role for result in schema.functional_returns], results)
 
     def run(self, *operands: Any) -> list[Any]:

@@ -12,9 +12,10 @@ from jax.interpreters import partial_eval as pe
 
 from jdispatch.base import compat
 from jdispatch.errors import DerivativeError
-from jdispatch.primitive import avals, carrier
+from jdispatch.primitive import avals, carrier, handles
 from jdispatch.primitive.abstract import infer
 from jdispatch.primitive.autodiff import omissions
+from jdispatch.primitive.autodiff.differences import Differences
 from jdispatch.primitive.autodiff.linear_map import (
     Direction,
     Fn,
@@ -63,8 +64,9 @@ def _jvp(call: Call, primals: list[Any], tangents: list[Any]) -> tuple[list[Any]
     derivative = Derivative(call, table, types, infer(call, types), moving)
     if not moving or not derivative.outputs:
         return call.bind(*primals), [None] * len(derivative.inferred.avals)
-    if Rule.VJP not in table.rules and Rule.JVP not in table.rules and table.reference:
+    if table.reference and not table.has_derivative_rule:
         return _jvp_of_catch_all(derivative, primals, tangents)
+    handles.check_constant(call, moving)
     results = call.bind(*primals)
     point, given = [*primals, *results], [tangents[index] for index in moving]
     linear = None
@@ -72,13 +74,15 @@ def _jvp(call: Call, primals: list[Any], tangents: list[Any]) -> tuple[list[Any]
         try:
             linear, kept, omitted = _linear_map(call, types, moving)
         except IncompleteRuleError:
-            if Rule.JVP not in table.rules:
+            if {Rule.JVP, Rule.DIFFERENCES}.isdisjoint(table.rules):
                 raise
     if linear:
         pushed = linear([point[index] for index in kept], given)
         pushed = [None if index in omitted else t for index, t in enumerate(pushed)]
     elif Rule.JVP in table.rules:
         pushed = derivative.by_jvp_rule(point, given)
+    elif Rule.DIFFERENCES in table.rules:
+        pushed = _differences_map(call, types, moving)(primals, given)
     elif _linear_operands(derivative):
         pushed = _by_linearity(derivative, point, given)
     elif kernel := table.self_describing:
@@ -115,13 +119,17 @@ def _transpose(
         return jax.linear_transpose(fn, *inputs)(cotangents)
     text = (
         "it can't be transposed, as `jax.linear_transpose` and the reverse mode of a JVP rule that "
-        "calls it need. Declare `jd.traits.Linear` and use `register_vjp`"
+        "calls it need. If it is linear, declare `jd.traits.Linear` and use `register_vjp`"
     )
     raise DerivativeError(message(table.schema, text))
 
 
-def _no_derivative(call: Call, why: str, remedy: str = "`register_vjp` or `register_jvp`") -> Any:
-    return DerivativeError(message(call.schema, f"can't be differentiated: {why}. Use {remedy}"))
+def _no_derivative(call: Call, why: str, rules: str = "`register_vjp` or `register_jvp`") -> Any:
+    text = (
+        f"can't be differentiated: {why}. Use {rules}, or with no formula at hand "
+        "`register_finite_differences()`"
+    )
+    return DerivativeError(message(call.schema, text))
 
 
 def _catch_all(derivative: Derivative) -> Callable[..., list[Any]]:
@@ -240,8 +248,7 @@ def _linear_map(
 
     def unavailable(*_: Any) -> list[Any]:
         why = "forward mode can't transpose its VJP rule, which calls an opaque kernel"
-        remedy = "`register_jvp`, or declare the backward operator `Linear` and give it a VJP rule"
-        raise _no_derivative(call, why, remedy)
+        raise _no_derivative(call, why, "`register_jvp`")
 
     pull: Fn = derivative.by_vjp_rule
     pull_jaxpr, linear_inputs = traced("the VJP rule", pull, outputs)
@@ -262,6 +269,13 @@ def _linear_map(
         if _has_smooth_catch_all(derivative):
             smooth_push = smooth_push or functools.partial(_push_catch_all, derivative)
             smooth_pull = smooth_pull or functools.partial(_pull_catch_all, derivative)
+            read.update(range(len(types)))
+        elif Rule.DIFFERENCES in table.rules:
+            differences = Differences(derivative)
+            smooth_push, smooth_pull = (
+                smooth_push or differences.push,
+                smooth_pull or differences.pull,
+            )
             read.update(range(len(types)))
         elif linear_operands and not push:
             push = functools.partial(_by_linearity, derivative)
@@ -289,6 +303,19 @@ def _linear_map(
 
 
 @compat.cache
+def _differences_map(
+    call: Call, types: tuple[ShapedArray, ...], moving: tuple[int, ...]
+) -> LinearMap:
+    derivative = Derivative(call, call.entry.read(), types, infer(call, types), moving)
+    push, pull = Differences(derivative).push, Differences(derivative).pull
+    return LinearMap(
+        Direction(f"{call.entry.name}.jvp", push, push, derivative.output_types),
+        Direction(f"{call.entry.name}.vjp", pull, pull, derivative.input_types),
+        len(types),
+    )
+
+
+@compat.cache
 def _omitted_map(
     call: Call, types: tuple[ShapedArray, ...], moving: tuple[int, ...], position: int
 ) -> LinearMap:
@@ -305,6 +332,8 @@ def _omitted_map(
         whole_push = functools.partial(omissions.push_or_zeros, derivative)
     elif _has_smooth_catch_all(derivative):
         whole_push = functools.partial(_push_catch_all, derivative)
+    elif Rule.DIFFERENCES in table.rules:
+        whole_push, whole_pull = Differences(derivative).push, Differences(derivative).pull
     if Rule.VJP in table.rules and position not in omissions.of_vjp_rule(derivative):
         whole_pull = derivative.by_vjp_rule
         whole_push = whole_push or _transposed(whole_pull, outputs)

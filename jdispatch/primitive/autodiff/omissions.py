@@ -69,8 +69,9 @@ def error(derivative: Derivative, position: int) -> OmittedResultError:
         cause = "the JVP rule returned None for it. Return its tangent"
     text = (
         f"the derivative of {result} is needed, but {cause} (times zero, if the derivative is "
-        "zero), or give the operator a catch-all in JAX. A second derivative needs it if a rule "
-        "reads that result. Forward mode needs it unless `jit` or a composite drops the result"
+        "zero), or give the operator a catch-all in JAX or `register_finite_differences()`. A "
+        "second derivative needs it if a rule reads that result. "
+        "Forward mode needs it unless `jit` or a composite drops the result"
     )
     return OmittedResultError(message(schema, text))
 

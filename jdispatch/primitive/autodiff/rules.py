@@ -18,6 +18,7 @@ from jdispatch.primitive.call import Call
 from jdispatch.primitive.sharding.varying import inline
 from jdispatch.primitive.template import Template
 from jdispatch.primitive.tracing import pack, unpack
+from jdispatch.registry.carried import Carried
 from jdispatch.registry.table import Rule, Table
 from jdispatch.schema import Role, describe, message
 
@@ -111,8 +112,9 @@ class Derivative:
         return [
             index
             for index, tree in enumerate(self.call.arguments.trees)
+            if (node := tree.node_data()) is None or node[0] is not Carried
             if index in owners
-            or (index < len(roles) and roles[index] is not Role.ATTRIBUTE and tree.node_data())
+            or (index < len(roles) and roles[index] is not Role.ATTRIBUTE and node)
         ]
 
     def _apply(self, rule: Rule, point: Sequence[Any], first: Any) -> Any:

@@ -11,7 +11,6 @@ from jax.extend.core import Var, jaxprs_in_params
 from jdispatch.primitive import avals
 from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.primitive.tracing import OPAQUE
-from jdispatch.registry.table import Rule
 
 _OWN_RULE = {"custom_jvp_call", "custom_vjp_call"}
 
@@ -39,7 +38,7 @@ def _passes(jaxpr: Any, moving: Sequence[bool] | None, barriers: frozenset[str])
         reached.update(outputs)
         if isinstance(eqn.primitive, OperatorPrimitive):
             table = eqn.primitive.entry.read()
-            if not (table.reference or {Rule.JVP, Rule.VJP} & table.rules.keys()):
+            if not (table.reference or table.has_derivative_rule):
                 return False
         elif name in barriers or (
             name not in _OWN_RULE
