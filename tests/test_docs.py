@@ -18,7 +18,8 @@ def source_of(page):
 @pytest.mark.parametrize("page", [*filter(source_of, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     source = source_of(page)
-    for peer in re.findall(r"^(?:import|from) (torch|transformers|flax|optax)\b", source, re.M):
+    peers = "torch|transformers|flax|optax|numpyro|diffrax"
+    for peer in re.findall(rf"^(?:import|from) ({peers})\b", source, re.M):
         pytest.importorskip(peer)
     script = tmp_path / "page.py"
     script.write_text(f"{source}\nprint('the end')", "utf-8")
