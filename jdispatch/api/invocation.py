@@ -25,7 +25,7 @@ from jdispatch.registry.entry import Entry
 from jdispatch.registry.interfaces import Autocast
 from jdispatch.registry.objects import traced_on
 from jdispatch.registry.table import Table
-from jdispatch.schema import PLAIN, Binder, Role, Schema, admit, describe, message
+from jdispatch.schema import PLAIN, Binder, Role, Schema, admit, describe, message, split_arguments
 
 _MAX_PROGRAMS = 512
 _PLAIN = (*PLAIN, type)
@@ -55,12 +55,11 @@ class Invoker:
         self.binder = Binder(schema, resolve_class)
         self._roles = [argument.role for argument in schema.arguments]
         self._has_objects = schema.is_vararg or Role.OBJECT in self._roles
-        self._is_plain = not (
-            self.definition.composite
-            or schema.written
-            or self._has_objects
-            or schema.is_varret
-            or any(result.role is not Role.OPERAND for result in schema.returns)
+        self._returns_arrays = not (schema.written or schema.is_varret) and all(
+            result.role is Role.OPERAND for result in schema.returns
+        )
+        self._is_plain = self._returns_arrays and not (
+            self.definition.composite or self._has_objects
         )
         leading = [*self._roles[: schema.positional_count], Role.ATTRIBUTE]
         self.direct_count = leading.index(Role.ATTRIBUTE) if self._is_plain else -1
@@ -100,6 +99,13 @@ class Invoker:
         values = self.binder.bind(args, kwargs)
         if self._is_plain and (program := self._add_program(args, kwargs)):
             return program()
+        if self._carries_handles and self._suits_direct(values):
+            args, kwargs = split_arguments(self.schema, values)
+            try:
+                return self.direct(*args, **kwargs)
+            except Exception as error:  # The general way then finds out what is in the way.
+                if is_kernel_failure(error):
+                    raise
         written = self.schema.written
         for index in written:
             if not all(isinstance(leaf, jax.Ref) for leaf in jax.tree.leaves(values[index])):
@@ -110,6 +116,19 @@ class Invoker:
                 )
                 raise ArgumentError(message(self.schema, text))
         return pack(self.schema, self._run(values, writes=bool(written)))
+
+    def _suits_direct(self, values: list[Any]) -> bool:
+        """Whether an eager call's only objects are handles, which `jit` takes as they are."""
+        return (
+            self._returns_arrays
+            and len(values) == len(self._roles)
+            and compat.is_eager()
+            and all(
+                role is Role.OPERAND
+                or (_is_portable if role is Role.OBJECT else _is_unmistakable)(value)
+                for role, value in zip(self._roles, values)
+            )
+        )
 
     def functional(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return pack(self.schema, self._run(self.binder.bind(args, kwargs), writes=False))

@@ -88,7 +88,7 @@ def parts(value: Carried) -> tuple[type, Any, Sequence[Any] | None]:
     return value._jd_class, value._jd_token, value._jd_origin
 
 
-def register(cls: type) -> None:
+def register(cls: Any) -> None:
     """Lets instances of `cls` be arguments of `jit`, unless it is a pytree already."""
     if cls.__weakrefoffset__ and not issubclass(cls, (tuple, *CONTAINERS)):
         try:
@@ -106,7 +106,7 @@ def _flatten(value: Carried) -> tuple[tuple[Any, ...], type]:
 
 
 def _unflatten(cls: type, children: Sequence[Any]) -> Any:
-    token, origin = (*children, None)[:2]
+    token, origin = children[0], children[1] if len(children) > 1 else None
     if (instance := tokens.owner_of(token)) is not None:
         return instance
     is_known = _is_at_hand(token) and all(map(_is_at_hand, origin or ())) and compat.is_eager()

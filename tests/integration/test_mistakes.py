@@ -88,7 +88,7 @@ ELSEWHERE = {
     "jd.numpy_kernel(np.sin)(x)": "Register it on an operator",
     "jax.jit(scale)(x, w, by=3.0)": "`static_argnames`",
     'jax.grad(jd.define("NS::f(Float<> x) -> Float<>"))(1.0)': "Use `register_vjp`",
-    "cpu(jd.numpy_kernel(lambda x, w, by: x * np.ones(3)))\nprint(scale(x, w))": "with `.astype`",
+    "cpu(jd.numpy_kernel(lambda x, w, by: np.int64(x)))\nprint(scale(x, w))": "with `.astype`",
     "cpu(jd.numpy_kernel(lambda x, w, by: None))\nprint(scale(x, w))": "take a parameter `out`",
     "cpu(jd.numpy_kernel(lambda x, w, by: x.sort()))\nprint(scale(x, w))": "work on a `.copy()`",
 }

@@ -241,7 +241,7 @@ def _getter(tree: Any) -> Callable[[list[Any]], Any]:
     if not any(isinstance(leaf, Slot) or carried.is_carried(leaf) for leaf in leaves):
         return lambda arrays: tree
     getters = list(map(_getter, leaves))
-    return lambda arrays: structure.unflatten([getter(arrays) for getter in getters])
+    return lambda arrays: jax.tree.unflatten(structure, [getter(arrays) for getter in getters])
 
 
 def _any_held(views: list[Any]) -> bool:
