@@ -11,6 +11,7 @@ from jdispatch.api.library import Library
 from jdispatch.api.namespaces import call, list_operators, operator_of, ops
 from jdispatch.api.operators import Operator
 from jdispatch.api.scopes import autocast, use_kernel
+from jdispatch.compiler.kernel import compiled_kernel
 from jdispatch.errors import (
     ArgumentError,
     DerivativeError,
@@ -83,6 +84,7 @@ __all__ = [  # noqa: RUF022
     "list_operators",
     "operator_of",
     # Kernels
+    "compiled_kernel",
     "numpy_kernel",
     "numba_kernel",
     "numba_helper",

@@ -9,9 +9,11 @@ from typing import Any, ParamSpec, TypeVar, overload
 from jdispatch.api.namespaces import named, with_namespace
 from jdispatch.api.operators import Operator, entry_of
 from jdispatch.base.tracebacks import boundary
+from jdispatch.compiler.kernel import CompiledKernel
 from jdispatch.errors import RegistrationError, SchemaError
 from jdispatch.registry.classes import resolve_class
 from jdispatch.registry.foreign_kernel import ForeignKernel, python_function
+from jdispatch.registry.kernel import Kernel
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.table import Definition
 from jdispatch.registry.traits import as_trait
@@ -55,12 +57,17 @@ def register(
         raise RegistrationError(
             f"{schema.full_name}: a composite needs a Python function as its body"
         )
+    # A compiled kernel may be passed over, and its function gives shapes and derivatives.
+    compiled, body = (body, body.function) if isinstance(body, CompiledKernel) else (None, body)
     listed = traits if isinstance(traits, Iterable) and not isinstance(traits, str) else [traits]
     definition = Definition(
         schema, Origin.of_caller(), body, tuple(map(as_trait, listed)), composite, preferred
     )
     operator = named(schema.full_name)
     entry_of(operator).define(definition, owner)
+    if compiled:
+        kernel = Kernel("compiled", compiled, definition.origin, "cpu")
+        entry_of(operator).register(kernel.name, kernel, kernel.origin, owner)
     return operator
 
 

@@ -1,6 +1,7 @@
 """All that jdispatch takes from `jax._src`, and whatever differs between JAX versions."""
 
 import functools
+import inspect
 import itertools
 import math
 import os
@@ -16,6 +17,7 @@ from jax._src import core as _core
 from jax._src import debugging as _debugging
 from jax._src import dispatch as _dispatch
 from jax._src import effects as _effects
+from jax._src import sharding_impls as _sharding_impls
 from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback
 from jax._src import util as _util
@@ -72,6 +74,32 @@ def automatic_devices(ctx: Any) -> int:
         sizes = context.mesh.shape.items()
         return math.prod(size for name, size in sizes if name not in context.manual_axes)
     return context.num_devices
+
+
+def lowered_primitives() -> dict[str, _core.Primitive]:
+    """By name, each primitive that has a lowering rule for every platform."""
+    return {primitive.name: primitive for primitive in list(_mlir._lowerings)}
+
+
+def general_lowering(primitive: _core.Primitive) -> Callable[..., Any]:
+    """The lowering rule for platforms that have none of their own."""
+    return _mlir._lowerings[primitive].rule
+
+
+def lower_for_cpu(jaxpr: Any, rules: dict[_core.Primitive, Callable[..., Any]]) -> Any:
+    """The StableHLO module of a closed jaxpr on one CPU device, with `rules` in place of JAX's."""
+    takes = inspect.signature(_mlir.lower_jaxpr_to_module).parameters
+    results = {"out_avals": jaxpr.out_avals} if "out_avals" in takes else {}
+    options: Any = {
+        "override_lowering_rules": tuple(rules.items()),
+        "hoist_constants_as_args": False,
+    }
+    return _mlir.lower_jaxpr_to_module(
+        "compiled", jaxpr, num_const_args=0, in_avals=jaxpr.in_avals, ordered_effects=[],
+        platforms=["cpu"], backend=_xla_bridge.get_backend("cpu"),
+        axis_context=_sharding_impls.ShardingContext(1), donated_args=[False] * len(jaxpr.in_avals),
+        lowering_parameters=_mlir.LoweringParameters(**options), **results,
+    ).module  # fmt: skip
 
 
 def ffi_targets(platform: str) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from jdispatch.registry import contexts
 from jdispatch.registry.kernel import Kernel
 from jdispatch.schema import Role, Schema, describe, message
 
-FOREIGN_CALLS = frozenset({custom_call_p.name, "ffi_call", "torch_call"})
+FOREIGN_CALLS = frozenset({custom_call_p.name, "ffi_call", "jdispatch_native", "torch_call"})
 CALLBACKS = frozenset({"pure_callback", "io_callback", "buffer_callback"})
 OPAQUE = FOREIGN_CALLS | CALLBACKS | {"pallas_call", "mpmd_map", "core_map"}
 """The names of the primitives that JAX and XLA can't look into."""

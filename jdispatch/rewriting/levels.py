@@ -46,6 +46,9 @@ def before_derivative(jaxpr: ClosedJaxpr, mark: Mark) -> ClosedJaxpr:
         return jaxpr
     with carrier.inside(mark.operator):
         new = _Walk(mark).start(jaxpr, Scope(target, early=True))
+    if target.platform == "cpu":
+        flat = flattened(new, mark, early=True)
+        new = new if (recomputed := regions.recomputed(flat)) is flat else recomputed
     return as_call(new) if new.consts else new
 
 

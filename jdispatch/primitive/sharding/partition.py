@@ -2,17 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jdispatch.primitive import avals
-from jdispatch.primitive.batch_axes import BatchAxes
 
 Flat = Callable[..., Sequence[Any]]
 Spans = Sequence[int | None]
+
+
+class BatchAxes(Protocol):
+    """As `primitive.batch_axes.BatchAxes`, though the axes need not lead."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+    @property
+    def summed(self) -> tuple[int, ...]: ...
+    def spans(self, index: int, shape: Sequence[Any]) -> Spans: ...
+    def result_spans(self, index: int, shape: Sequence[Any]) -> Spans: ...
 
 
 def batch_sharding(

@@ -1,0 +1,1 @@
+"""How a program is cut into tiles, and whether compiling it pays."""

@@ -1,0 +1,1 @@
+"""From a tiled program to machine code. Importing its modules imports llvmlite."""

@@ -1,0 +1,319 @@
+"""The three forms that an array takes: in registers, in memory, or computed where it is read."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from jdispatch.compiler.analysis.costs import FEW
+from jdispatch.compiler.codegen.code import INT32, Code, is_vector, lanes_of, scalar_type
+from jdispatch.compiler.graph import Along
+from jdispatch.foreign.llvm.builder import WORD
+from jdispatch.foreign.llvm.math.values import suffix
+
+Shape = tuple[int, ...]
+Point = tuple[int, ...]
+BYTE = ir.IntType(8)
+
+
+class Index(NamedTuple):
+    """Some elements of an array: known `points`, shifted by a `base` that is known at run time."""
+
+    base: tuple[Any, ...]
+    """For each axis a word, a vector of words, or `None` for zero."""
+    points: tuple[Point, ...]
+
+
+@functools.lru_cache(4096)
+def grid(extents: Shape, starts: Point | None = None) -> tuple[Point, ...]:
+    ranges = (range(a, a + n) for a, n in zip(starts or itertools.repeat(0), extents))
+    return tuple(itertools.product(*ranges))
+
+
+def dense_strides(shape: Shape, unit: int = 1) -> Shape:
+    return tuple(unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def stored_type(dtype: np.dtype) -> Any:
+    return BYTE if dtype.kind == "b" else scalar_type(dtype)
+
+
+class Buffer:
+    """Stands for a piece of memory, which is in use for as long as this object lives."""
+
+
+class Array:
+    code: Code
+    shape: Shape
+    dtype: np.dtype
+    reads: frozenset[Buffer] = frozenset()
+    """The memory that `at` reads."""
+    scrambles: frozenset[Buffer] = frozenset()
+    """The part of it that is read at other places than the element's own."""
+    depth = 0
+    """How deeply calls of `at` nest."""
+    is_cheap = True
+    """Whether reading it twice costs no more than storing it would."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def at(self, index: Index) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def gaps(self, axis: int) -> int:
+        """How many of the arrays behind this one can't load a vector along `axis`."""
+        return 0
+
+    def elements(self) -> Sequence[Any]:
+        return self.at(Index((None,) * len(self.shape), grid(self.shape)))
+
+    def view(
+        self, shape: Shape, axes: Sequence[Along], shifts: Sequence[Any] | None = None
+    ) -> "Array":
+        """The array whose element `i` is at `axes` of `i`, plus `shifts`, in this one."""
+        code, offsets = self.code, shifts or [None] * len(axes)
+
+        def at(index: Index) -> Sequence[Any]:
+            base = tuple(
+                shift if axis is None else code.plus(code.times(index.base[axis], step), shift)
+                for (axis, _, step), shift in zip(axes, offsets)
+            )
+            points = _moved(index.points, tuple(axes))
+            distinct = tuple(dict.fromkeys(points))
+            found = dict(zip(distinct, self.at(Index(base, distinct))))
+            return [found[point] for point in points]
+
+        def gaps(axis: int) -> int:
+            return sum(self.gaps(own) for own, along in enumerate(axes) if along.axis == axis)
+
+        return Computed(shape, self.dtype, at, [self], gaps, self.is_cheap)
+
+
+@functools.lru_cache(4096)
+def _moved(points: tuple[Point, ...], axes: tuple[Along, ...]) -> tuple[Point, ...]:
+    return tuple(
+        tuple(start if axis is None else start + step * point[axis] for axis, start, step in axes)
+        for point in points
+    )
+
+
+@functools.lru_cache(4096)
+def _offsets(points: tuple[Point, ...], strides: Shape) -> tuple[int, ...]:
+    return tuple(sum(a * b for a, b in zip(point, strides)) for point in points)
+
+
+class Computed(Array):
+    """An array that is never stored. `gaps` is given unless it is elementwise in its `sources`."""
+
+    def __init__(
+        self, shape: Shape, dtype: np.dtype, at: Callable[[Index], Sequence[Any]],
+        sources: Sequence[Array], gaps: Callable[[int], int] | None = None, is_cheap: bool = False,
+    ) -> None:  # fmt: skip
+        self.code, self.shape, self.dtype, self._at = sources[0].code, shape, dtype, at
+        self.is_cheap, self.depth = is_cheap, 1 + max(source.depth for source in sources)
+        self.reads = frozenset().union(*(source.reads for source in sources))
+        scrambled = frozenset().union(*(source.scrambles for source in sources))
+        self.scrambles = self.reads if gaps else scrambled
+        gaps = gaps or (lambda axis: sum(source.gaps(axis) for source in sources))
+        self._gaps = functools.cache(gaps)
+
+    def at(self, index: Index) -> Sequence[Any]:
+        key = id(self), tuple(map(id, index.base)), index.points
+        return self.code.remembered(key, lambda: self._at(index), (self, index))
+
+    def gaps(self, axis: int) -> int:
+        return self._gaps(axis)
+
+
+class Registers(Array):
+    def __init__(
+        self,
+        code: Code,
+        shape: Shape,
+        dtype: np.dtype,
+        items: Sequence[Any],
+        copy: "Memory | None" = None,
+    ) -> None:
+        self.code, self.shape, self.dtype, self._items = code, shape, dtype, items
+        self._block, self._copy = code.block, copy
+
+    def elements(self) -> Sequence[Any]:
+        return self._items
+
+    def at(self, index: Index) -> Sequence[Any]:
+        is_unknown = any(x is not None and size > 1 for x, size in zip(index.base, self.shape))
+        if is_unknown and any(item is not self._items[0] for item in self._items):
+            return self.in_memory().at(index)
+        return [self._items[offset] for offset in _offsets(index.points, dense_strides(self.shape))]
+
+    def in_memory(self) -> "Memory":
+        """A copy that can be indexed at run time. It is made where the elements were."""
+        if self._copy is None:
+            code, varies = self.code, any(map(is_vector, self._items))
+            self._copy = Memory.on_stack(code, self.shape, self.dtype, varies)
+            with code.goto_block(self._block):
+                self._copy.put(Index((None,) * len(self.shape), grid(self.shape)), self._items)
+        return self._copy
+
+
+@dataclasses.dataclass(eq=False)
+class Memory(Array):
+    code: Code
+    shape: Shape
+    dtype: np.dtype
+    pointer: Any
+    strides: Shape
+    """In elements of `dtype`, as `offset`, `shift` and `lane_stride` are."""
+    lane_stride: int = 0
+    """How far apart the lanes' items lie. It is 0 if they share the array."""
+    buffer: Buffer | None = None
+    """`None` for memory that is never written."""
+    offset: int = 0
+    shift: Any = None
+    is_whole: bool = True
+    """Whether it is all of its buffer, in order."""
+
+    def __post_init__(self) -> None:
+        self.reads = frozenset([self.buffer] if self.buffer else [])
+        self.scrambles = frozenset() if self.is_whole else self.reads
+
+    @classmethod
+    def dense(
+        cls, code: Code, shape: Shape, dtype: np.dtype, varies: bool, pointer: Any, buffer: Buffer
+    ) -> "Memory":
+        """An array of vectors if it `varies`."""
+        strides = dense_strides(shape, code.lanes if varies else 1)
+        return cls(code, shape, dtype, pointer, strides, int(varies), buffer)
+
+    @classmethod
+    def on_stack(cls, code: Code, shape: Shape, dtype: np.dtype, varies: bool) -> "Memory":
+        kind = stored_type(dtype)
+        slot = code.entry.alloca(
+            ir.ArrayType(kind, math.prod(shape) * (code.lanes if varies else 1))
+        )
+        slot.align = 32
+        return cls.dense(
+            code, shape, dtype, varies, code.entry.bitcast(slot, kind.as_pointer()), Buffer()
+        )
+
+    def gaps(self, axis: int) -> int:
+        return int(self.strides[axis] not in (0, 1))
+
+    def view(
+        self, shape: Shape, axes: Sequence[Along], shifts: Sequence[Any] | None = None
+    ) -> "Memory":
+        strides, offset, shift = [0] * len(shape), self.offset, self.shift
+        for stride, (axis, start, step) in zip(self.strides, axes):
+            offset += stride * start
+            if axis is not None:
+                strides[axis] += stride * step
+        for stride, position in zip(self.strides, shifts or ()):
+            shift = self.code.plus(shift, self.code.times(position, stride))
+        keeps_order = [s for s, n in zip(strides, shape) if n > 1] == self._long_strides
+        is_whole = self.is_whole and keeps_order and math.prod(shape) == self.size
+        return dataclasses.replace(
+            self, shape=shape, strides=tuple(strides), offset=offset, shift=shift, is_whole=is_whole
+        )
+
+    @property
+    def _long_strides(self) -> list[int]:
+        return [stride for stride, size in zip(self.strides, self.shape) if size > 1]
+
+    def reshaped(self, shape: Shape) -> "Memory | None":
+        """The same memory in another shape, if its elements lie evenly."""
+        strides, sizes = self._long_strides, tuple(size for size in self.shape if size > 1)
+        if strides != list(dense_strides(sizes, strides[-1] if strides else 1)):
+            return None
+        return dataclasses.replace(
+            self, shape=shape, strides=dense_strides(shape, strides[-1] if strides else 1)
+        )
+
+    def at(self, index: Index) -> Sequence[Any]:
+        code, offsets = self.code, _offsets(index.points, self.strides)
+        start, lanes = self._start(index)
+        found: dict[int, Any] = {}
+        for run in self._runs(list(dict.fromkeys(offsets))):
+            address = code.gep(start, [WORD(self.offset + run[0])])
+            if lanes is not None:
+                loaded = _each_lane(code, address, lanes)
+            else:
+                loaded = code.load(self._typed(address, len(run)), align=self.dtype.itemsize)
+            if self.dtype.kind == "b":
+                loaded = code.icmp_unsigned("!=", loaded, loaded.type(None))
+            found.update(zip(run, lanes_of(loaded) if len(run) > 1 else [loaded]))
+        return [found[offset] for offset in offsets]
+
+    def put(self, index: Index, elements: Sequence[Any]) -> None:
+        code, offsets = self.code, _offsets(index.points, self.strides)
+        start, lanes = self._start(index)
+        given = dict(zip(offsets, elements))
+        for run in self._runs(list(offsets)):
+            address = code.gep(start, [WORD(self.offset + run[0])])
+            if len(run) > 1:
+                value = code.pack([given[offset] for offset in run])
+            else:
+                value = (code.spread if self.lane_stride else code.unpacked)(given[run[0]])
+            if self.dtype.kind == "b":
+                wide = ir.VectorType(BYTE, value.type.count) if is_vector(value) else BYTE
+                value = code.zext(value, wide)
+            if lanes is not None:
+                _each_lane(code, address, lanes, value)
+            else:
+                code.store(value, self._typed(address, len(run)), align=self.dtype.itemsize)
+
+    def _start(self, index: Index) -> tuple[Any, Any]:
+        """Where the points count from and, unless the lanes are side by side, each one's offset."""
+        code, shift = self.code, self.shift
+        for stride, size, base in zip(self.strides, self.shape, index.base):
+            shift = code.plus(shift, code.times(base, stride * (size > 1)))
+        is_scattered = shift is not None and is_vector(shift)
+        start = self.pointer if shift is None or is_scattered else code.gep(self.pointer, [shift])
+        if not is_scattered and self.lane_stride in (0, 1):
+            return start, None
+        apart = [WORD(lane * self.lane_stride) for lane in range(code.lanes)]
+        return start, code.plus(
+            ir.VectorType(WORD, code.lanes)(apart), shift if is_scattered else None
+        )
+
+    def _runs(self, offsets: list[int]) -> list[list[int]]:
+        """The offsets in groups that one instruction can load."""
+        runs: list[list[int]] = []
+        longest = self.code.width if len(offsets) > FEW or self.size > FEW else 1
+        for offset in offsets:
+            if runs and runs[-1][-1] + 1 == offset and len(runs[-1]) < longest:
+                runs[-1].append(offset)
+            else:
+                runs.append([offset])
+        return runs
+
+    def _typed(self, address: Any, count: int) -> Any:
+        count = self.code.lanes if self.lane_stride else count
+        kind = ir.VectorType(stored_type(self.dtype), count)
+        return address if count == 1 else self.code.bitcast(address, kind.as_pointer())
+
+
+def _each_lane(code: Code, address: Any, offsets: Any, value: Any = None) -> Any:
+    """Loads a vector, or stores `value`, with each lane at its own offset from `address`."""
+    kind = ir.VectorType(address.type.pointee, code.lanes)
+    operands = [address, offsets] if value is None else [address, offsets, value]
+    name = f"jdispatch.{'gather' if value is None else 'scatter'}.{suffix(kind)}"
+    if name not in code.module.globals:
+        function = ir.Function(code.module, ir.FunctionType(kind, [x.type for x in operands]), name)
+        function.linkage = "internal"
+        function.attributes.add("alwaysinline")
+        b, result = ir.IRBuilder(function.append_basic_block()), kind(ir.Undefined)
+        for lane in map(INT32, range(code.lanes)):
+            place = b.gep(function.args[0], [b.extract_element(function.args[1], lane)])
+            if value is None:
+                result = b.insert_element(result, b.load(place), lane)
+            else:
+                b.store(b.extract_element(function.args[2], lane), place)
+        b.ret(result)
+    return code.call(code.module.globals[name], operands)

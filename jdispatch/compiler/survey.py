@@ -1,0 +1,112 @@
+"""A quick look at a jaxpr's equations, which tells what is worth lowering for the compiler."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from jdispatch.compiler.analysis.costs import UNKNOWN_TRIPS
+from jdispatch.primitive.tracing import OPAQUE
+
+# Those that are known to fail. Any other is found out when its StableHLO is read.
+_MISSING = OPAQUE | {
+    "approx_top_k", "conv_general_dilated", "custom_partitioning", "eig", "eigh", "fft", "geqrf",
+    "hessenberg", "householder_product", "qr", "reduce_window", "reduce_window_max",
+    "reduce_window_min", "reduce_window_sum", "rng_bit_generator", "schur", "select_and_gather_add",
+    "select_and_scatter_add", "shard_map", "sort", "svd", "top_k", "tridiagonal",
+    "tridiagonal_solve",
+}  # fmt: skip
+MOVES = frozenset(
+    {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "iota", "copy"}
+)
+"""XLA does these for nothing as part of what reads them."""
+FACTORIZATIONS = frozenset({"cholesky", "lu", "triangular_solve"})
+_ENDS_A_FUSION = FACTORIZATIONS | {
+    "argmax", "argmin", "concatenate", "cumsum", "dot_general", "dynamic_update_slice", "gather",
+    "reduce", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "scatter", "scatter-add",
+    "stack",
+}  # fmt: skip
+# XLA's products are faster once even the smallest of the three matrices is larger than this.
+_SMALL_MATRIX = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    obstacle: str | None = None
+    has_large_product: bool = False
+    in_loops: float = 0
+    """How many equations run inside loops, counting every step."""
+    equations: float = 0
+    passes: int = 0
+    """How many of its equations XLA runs on their own, not as a part of the next."""
+    factorizations: int = 0
+
+
+_known: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
+
+
+def obstacle(jaxpr: Any) -> str | None:
+    return _of_jaxpr(jaxpr).obstacle
+
+
+def together(surveys: Iterable[Survey]) -> Survey:
+    parts = list(surveys)
+    return Survey(
+        next((part.obstacle for part in parts if part.obstacle), None),
+        any(part.has_large_product for part in parts),
+        *(
+            sum(getattr(part, field.name) for part in parts)
+            for field in dataclasses.fields(Survey)[2:]
+        ),
+    )
+
+
+def of(eqn: Any) -> Survey:
+    name = eqn.primitive.name
+    if name in _MISSING:
+        return Survey(f"the compiler has no `{name}`")
+    if eqn.effects:
+        inner = next(filter(None, map(obstacle, jaxprs_in_params(eqn.params))), None)
+        return Survey(inner or f"`{name}` has an effect")
+    for var in (*eqn.invars, *eqn.outvars):
+        if why := _type_obstacle(var.aval):
+            return Survey(why)
+    if name == "dot_general":
+        return Survey(None, _is_large(eqn), 0, 1, 1)
+    bodies = list(jaxprs_in_params(eqn.params))
+    if not bodies or name in _ENDS_A_FUSION:
+        return Survey(
+            None, False, 0, name not in MOVES, name in _ENDS_A_FUSION, name in FACTORIZATIONS
+        )
+    found = together(map(_of_jaxpr, bodies))
+    if name not in ("scan", "while"):
+        return found
+    steps = eqn.params.get("length", UNKNOWN_TRIPS) * (found.equations + 2)
+    return dataclasses.replace(found, in_loops=steps, equations=steps)
+
+
+def _of_jaxpr(jaxpr: Any) -> Survey:
+    if jaxpr not in _known:
+        _known[jaxpr] = together(map(of, jaxpr.eqns))
+    return _known[jaxpr]
+
+
+def _type_obstacle(aval: Any) -> str | None:
+    if not hasattr(aval, "dtype") or not all(type(size) is int for size in aval.shape):
+        return f"the compiler has no type `{aval}`"
+    dtype = aval.dtype
+    is_missing = (
+        isinstance(dtype, np.dtype) and dtype.char not in "?bBhHiIlLqQfdFD" and dtype.itemsize
+    )
+    return f"the compiler has no type `{dtype}`" if is_missing else None
+
+
+def _is_large(eqn: Any) -> bool:
+    _, (batch, _) = eqn.params["dimension_numbers"]
+    left, right = (var.aval for var in eqn.invars)
+    count = max(1, math.prod(left.shape[axis] for axis in batch))
+    return min(left.size, right.size, eqn.outvars[0].aval.size) // count > _SMALL_MATRIX

@@ -1,0 +1,10 @@
+"""Random programs at every dtype, under `grad` and `vmap`, give what XLA gives."""
+
+import compiling  # noqa: F401
+import pytest
+import random_programs
+
+
+@pytest.mark.parametrize("seed", range(2 * len(random_programs.DTYPES)))
+def test_agrees_with_xla(seed):
+    random_programs.check(seed)
