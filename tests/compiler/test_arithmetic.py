@@ -98,6 +98,7 @@ def test_elementary_and_special_functions(dtype):
         lax.exp, lax.expm1, lax.log, lax.log1p, lax.tanh, lax.logistic, lax.sin, lax.cos, lax.tan,
         lax.rsqrt, lax.cbrt, lax.asin, lax.acos, lax.atan, lax.sinh, lax.cosh, lax.asinh, lax.acosh,
         lax.atanh, lax.erf, lax.erfc, lax.erf_inv, lax.lgamma, lax.digamma, lax.bessel_i0e,
+        jnp.log2, jnp.log10,
     ]  # fmt: skip
     fn = every(unary, [lax.pow, lax.atan2, jnp.logaddexp, jnp.hypot])
     assert_like_xla(fn, *pairs(corners(dtype)), tolerance=50 * np.finfo(dtype).eps, scale=0.05)

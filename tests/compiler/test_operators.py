@@ -80,9 +80,9 @@ def test_eager_calls_and_gradients(swing):
 
 def test_items_of_a_batch_stop_by_themselves(ns):
     op = jd.op(f"{ns}::halvings(Float<> x) -> (Float<>, Int32<>)")(halvings)
-    x = jnp.geomspace(0.5, 1e9, 45)
+    x = jnp.geomspace(0.5, 1e9, 451)
     assert is_native(jax.vmap(op), x)
-    assert "45 items" in str(jd.explain(jax.vmap(op), x))
+    assert "451 items" in str(jd.explain(jax.vmap(op), x))
     assert_close(tuple(jax.vmap(op)(x)), jax.vmap(halvings)(x))
 
 

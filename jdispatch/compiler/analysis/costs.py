@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 FEW = 4
 """Arrays of at most so many elements are handled as scalars, which spares them shuffles."""
 COSTLY = frozenset({
-    "atan2", "cbrt", "cosine", "divide", "exponential", "exponential_minus_one", "log",
-    "log_plus_one", "power", "rsqrt", "sine", "sqrt", "tan", "tanh",
+    "atan2", "cbrt", "cosine", "divide", "exp2", "exponential", "exponential_minus_one", "log",
+    "log2", "log_plus_one", "power", "rsqrt", "sine", "sqrt", "tan", "tanh",
 })  # fmt: skip
 UNKNOWN_TRIPS = 32
 STEPS_A_CHUNK = 10_000

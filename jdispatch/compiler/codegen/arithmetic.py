@@ -138,6 +138,14 @@ def _cube_root(x: Value) -> Value:
     return where(abs(step) < math.inf, root + step, root)
 
 
+def _binary_logarithm(x: Value) -> Value:
+    """Exact for a power of two, whose exponent is taken out first."""
+    is_normal, fraction_bits = (x >= x.info.tiny) & (x < math.inf), x.info.nmant
+    exponent = where(is_normal, x.bits - x.like(math.sqrt(0.5)).bits >> fraction_bits, 0)
+    rest = x.with_bits(x.bits - (exponent << fraction_bits))
+    return exponent.cast("sitofp", x.lane) + _FLOATS["log"](rest) * (1 / math.log(2))
+
+
 _FLOATS: dict[str, Callable[..., Value]] = {
     "add": _instruction("fadd", flags=_CONTRACT),
     "subtract": _instruction("fsub", flags=_CONTRACT),
@@ -150,6 +158,8 @@ _FLOATS: dict[str, Callable[..., Value]] = {
     "is_finite": lambda x: abs(x) < math.inf,
     "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
     "cbrt": _cube_root,
+    "exp2": lambda x: _FLOATS["power"](x.like(2), x),
+    "log2": _binary_logarithm,
     "tan": lambda x: _FLOATS["sine"](x) / _FLOATS["cosine"](x),
     "round_nearest_afz": _intrinsic("round"),
     "round_nearest_even": _intrinsic("rint"),

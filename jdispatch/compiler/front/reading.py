@@ -18,8 +18,9 @@ _DTYPES = {
 }  # fmt: skip
 _ELEMENTWISE = frozenset({
     "abs", "add", "and", "atan2", "cbrt", "ceil", "complex", "convert", "cosine",
-    "count_leading_zeros", "divide", "exponential", "exponential_minus_one", "floor", "fma", "imag",
-    "is_finite", "log", "log_plus_one", "maximum", "minimum", "multiply", "negate", "not", "or",
+    "count_leading_zeros", "divide", "exp2", "exponential", "exponential_minus_one", "floor", "fma",
+    "imag", "is_finite", "log", "log2", "log_plus_one",
+    "maximum", "minimum", "multiply", "negate", "not", "or",
     "popcnt", "power", "real", "remainder", "round_nearest_afz", "round_nearest_even", "rsqrt",
     "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sine", "sqrt",
     "subtract", "tan", "tanh", "xor",
