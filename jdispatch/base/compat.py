@@ -33,6 +33,8 @@ from jax.extend import core as _extend
 from jax.sharding import AbstractMesh
 from jax.tree_util import tree_flatten, tree_unflatten
 
+from jdispatch.errors import UnsupportedError
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 abstract_token = _core.abstract_token
@@ -144,8 +146,7 @@ def never_hoist(primitive: _core.Primitive, applies: Callable[..., bool]) -> Non
     hoist: Any = getattr(_loops, "_scan_known_hoisting", None)
 
     def rule(trace: Any, /, *tracers: Any, **params: Any) -> Any:
-        stack = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-        if not (applies(*(x.aval for x in tracers), **params) and hoist.__code__ in stack):
+        if not (applies(*(x.aval for x in tracers), **params) and _is_hoisting(hoist, primitive)):
             return trace.default_process_primitive(primitive, tracers, params)
         operands = [trace.instantiate_const(x) for x in tracers]
         types, effects = primitive.abstract_eval(*(x.aval for x in operands), **params)
@@ -161,6 +162,26 @@ def never_hoist(primitive: _core.Primitive, applies: Callable[..., bool]) -> Non
 
     if hoist:
         _partial_eval.custom_partial_eval_rules[primitive] = rule
+
+
+def _is_hoisting(hoist: Any, primitive: _core.Primitive) -> bool:
+    """Raises if JAX would move or drop the loop or the branch around `primitive` all the same."""
+    is_lost = False
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is hoist.__code__:
+            if is_lost:
+                raise UnsupportedError(
+                    f"{primitive.name} has effects, and this JAX would lose them as it "
+                    "differentiates a `scan`, because the `cond` or `while_loop` around the call "
+                    "is decided in the same way at every step. Decide it from the scan's carry, "
+                    "or use JAX 0.12"
+                )
+            return True
+        if frame.f_code.co_name == "_while_partial_eval":
+            is_lost |= all(x.pval.is_known() for x in frame.f_locals["tracers"])
+        elif frame.f_code.co_name == "_cond_partial_eval":
+            is_lost |= not frame.f_locals["branches"][0].out_avals
+    return False
 
 
 def allows_explicit_x64() -> bool:

@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -222,3 +224,18 @@ def test_a_mapped_loop_makes_its_calls_only_if_all_elements_stop_together(counti
         jax.vmap(loop)(x, jnp.array([1, 2]))
     with pytest.raises(NotImplementedError, match="vmap-of-cond"):
         jax.vmap(lambda x: jax.lax.cond(x > 15, note, lambda x: None, x))(x)
+
+
+@pytest.mark.parametrize(
+    "once",
+    [
+        lambda note: jax.lax.cond(jnp.float32(1) > 0, note, lambda x: None, jnp.float32(7)),
+        lambda note: jax.lax.while_loop(lambda go: go, lambda _: bool(note(jnp.float32(7))), True),
+    ],
+)
+def test_a_constant_branch_or_loop_in_a_differentiated_scan_is_right_or_refused(counting, once):
+    log, _, note = counting
+    with contextlib.suppress(jd.UnsupportedError):
+        jax.grad(lambda x: jax.lax.scan(lambda h, _: (2 * h, once(note)), x, length=3)[0])(1.0)
+        jax.effects_barrier()
+        assert log == [7] * 3
