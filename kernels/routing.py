@@ -13,6 +13,15 @@ def _add(module: str, *primitives: str) -> None:
 
 
 # array
+_add("array.argmax.routes", "argmax", "argmin")
+_add("array.counting.routes", "scatter-add")
+_add("array.scans.routes", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_add("array.sorting.routes", "sort")
+_add("array.sparse.routes", "scatter-add", "bcoo_dot_general", "bcoo_dot_general_sampled")
+_add("array.top_k.routes", "top_k")
+
+# random
+_add("random.threefry.routes", "random_bits", "random_split", "random_fold_in")
 
 # nn
 

@@ -63,3 +63,11 @@ def assert_identical(actual, expected, nan_bits=True):
 
 def kernels_of(fn, *args):
     return {call.kernel for call in jd.explain(fn, *args).calls}
+
+
+def accelerated(fn, *args, calls):
+    """The results of `fn` with `jd.accelerate` and without. It must call just these operators."""
+    fast = jax.jit(jd.accelerate(fn))
+    called = {call.op.partition("::")[2] for call in jd.explain(fast, *args).calls}
+    assert called == set(calls.split())
+    return fast(*args), jax.jit(fn)(*args)

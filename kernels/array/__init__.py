@@ -1,5 +1,14 @@
-"""`array::`: sorting, selection, searching and scans, with CPU kernels that outrun XLA's."""
+"""The `array` namespace: sorting, selection, searching, scans and sparse products."""
 
-from . import scanning, searching, selection, sorting
-
-__all__ = ["scanning", "searching", "selection", "sorting"]
+from . import (  # noqa: F401
+    argmax,
+    counting,
+    quantile,
+    recurrence,
+    scans,
+    searchsorted,
+    sorting,
+    sparse,
+    top_k,
+    unique,
+)

@@ -27,6 +27,9 @@ CALLS = {
     "searchsorted": (TABLE, ROWS),
     "bincount": (BINS, 5, ROWS),
     "cumsum": (COLUMNS, 1),
+    "cumprod": (COLUMNS, 1),
+    "cummax": (COLUMNS, 1),
+    "quantile": (ROWS, np.float32([0.3, 0.9])),
     "linear_recurrence": (COLUMNS, COLUMNS[::-1].copy(), 1),
 }
 
@@ -59,6 +62,15 @@ def test_batch_axes_shard_with_no_communication(axis_type):
     assert "all-gather" not in compiled.as_text()
     assert compiled.as_text().count('custom_call_target="jdispatch') == len(CALLS)
     assert_identical(compiled(sharded), expected)
+
+
+def test_flattening_gathers_a_sharded_second_axis():
+    def flat(x):
+        return array.unique(x, 5), array.sort(x, None), array.argmax(x, None), array.nonzero(x, 3)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), (AxisType.Explicit,))):
+        results = jax.jit(flat)(jax.device_put(ROWS.T, PartitionSpec(None, "batch")))
+    assert_identical(results, jax.jit(flat)(ROWS.T))
 
 
 def test_a_scan_shards_over_axes_that_follow_its_own():

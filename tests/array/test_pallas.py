@@ -15,7 +15,8 @@ pytest.importorskip("jax.experimental.pallas.mosaic_gpu", reason="it needs absl-
 # Public only from JAX 0.12 on.
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
 
-from jdispatch_kernels.array import _pallas, scanning
+from jdispatch_kernels.array.recurrence import definition, gpu
+from jdispatch_kernels.array.top_k.gpu import top_k_positions
 
 array = jd.ops.array
 MATRICES = np.random.default_rng(0).uniform(-1, 1, (3, 2, 33, 3)).astype(np.float32)
@@ -30,14 +31,14 @@ def test_top_k_in_the_interpreter():
     x = awkward_rows("float32", 4098)[[6, -12, -10]]
     x[-1, 3:] = np.uint32(2**32 - 1).view(np.float32)  # As low as the padding.
     with force_gpu_interpret_mode():
-        assert_identical(_pallas.top_k_positions(jnp.asarray(x), 5), jax.lax.top_k(x, 5)[1])
+        assert_identical(top_k_positions(jnp.asarray(x), 5), jax.lax.top_k(x, 5)[1])
 
 
 def test_recurrence_and_its_gradients_in_the_interpreter():
     a, b, dh = MATRICES
     h, pull_back = jax.vjp(array.recurrence_columns, a, b)
     with force_gpu_interpret_mode():
-        actual = (_pallas.recurrence(a, b), *scanning._pallas_backward(a, h, dh))
+        actual = (gpu.recurrence(a, b), *definition._pallas_backward(a, h, dh))
     np.testing.assert_allclose(actual, (h, *pull_back(dh)), atol=1e-6)
 
 

@@ -1,10 +1,13 @@
-"""`cumsum` and `linear_recurrence` agree with their definitions, and lose no accuracy."""
+"""The scans and `linear_recurrence` agree with their definitions, and lose no accuracy."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from array_samples import NATIVE, assert_identical, kernels_of, precision
+from checks import assert_close, assert_within
 
 import jdispatch as jd
 
@@ -135,3 +138,89 @@ def test_recurrence_refuses_bad_arguments():
         array.linear_recurrence(jnp.zeros(3), jnp.zeros(4), 0)
     with pytest.raises(jd.ShapeError, match="`axis` is 1"):
         array.linear_recurrence(jnp.zeros(3), jnp.zeros(3), 1)
+
+
+def test_a_column_sum_outgrows_its_error_term():
+    x = jnp.full((6_000_000, 2), 0.1)
+    assert_within(array.cumsum(x, 0)[-1], np.full(2, 6e6 * np.float64(x[0, 0])), 1e-6, 0)
+
+
+def long_columns(columns):
+    """Matrices of small steps, far from zero, and with infinities and NaN late in a column."""
+    x = np.random.default_rng(0).standard_normal((4, 30_000, columns)).astype(np.float32)
+    x[0], x[1] = 0.1, x[1] + 1e4
+    x[2, 20_000], x[2, 25_000], x[3, 9_000] = np.inf, -np.inf, np.nan
+    return x
+
+
+@pytest.mark.parametrize("columns", [1, 3, 17])
+@pytest.mark.parametrize("kernel", ["single_pass", "default"])
+def test_long_sums_and_recurrences_against_float64(kernel, columns):
+    x = long_columns(columns)
+    with np.errstate(invalid="ignore"):
+        sums, scale = (np.cumsum(terms, 1, float) for terms in (x, abs(x)))
+    with (
+        jd.use_kernel(array.cumsum_columns, kernel),
+        jd.use_kernel(array.recurrence_columns, kernel),
+        jd.use_kernel(array.recurrence_columns_backward, kernel),
+    ):
+        h, _, db = with_gradient(recurrence)(x[:, ::-1], np.ones_like(x), x)
+        assert_within([array.cumsum(x, 1), h, db[:, ::-1]], [sums] * 3, 1e-6, scale)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("kernel", ["scaled", "default"])
+def test_long_log_sums_against_float64(kernel, columns):
+    x = long_columns(columns)
+    x[3, :5], x[2, :2] = -np.inf, [[0], [-20]]
+    with np.errstate(invalid="ignore"):
+        exact = np.logaddexp.accumulate(x.astype(float), 1)
+    with jd.use_kernel(array.cumlogsumexp_columns, kernel):
+        actual = array.cumlogsumexp(x, 1)
+    assert_within(actual, exact, 2e-6, 1)
+    assert_within(actual[2, 1], exact[2, 1], 1e-5, 0)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("kernel", ["single_pass", "default"])
+def test_long_products_against_float64(kernel, columns):
+    x = 1 + np.random.default_rng(0).standard_normal((4, 30_000, columns), np.float32) / 100
+    x[1, 99], x[2, 99], x[2, 999], x[3, 99] = 0, -np.inf, 0, np.nan
+    with np.errstate(invalid="ignore"), jd.use_kernel(array.cumprod_columns, kernel):
+        assert_within(array.cumprod(x, 1), np.cumprod(x, 1, float), 3e-5, 0)
+
+
+@pytest.mark.parametrize(
+    "name, dtype", [("cummax", "float32"), ("cummin", "int64"), ("cumprod", "float32")]
+)
+def test_running_extremes_and_products_agree_with_lax(name, dtype):
+    def results(library, arrays):
+        return [getattr(library, name)(x, 1, reverse=r) for x in arrays for r in (False, True)]
+
+    arrays = [whole_numbers(shape, dtype, -1, 2) for shape in (*SHAPES[1:3], SHAPES[4])]
+    arrays = arrays if name == "cumprod" else [*arrays, whole_numbers((3, 37, 1), dtype, -99, 99)]
+    with precision(dtype):
+        ours = functools.partial(results, array)
+        assert kernels_of(ours, arrays) == {"single_pass"}
+        expected = jax.jit(functools.partial(results, jax.lax))(arrays)
+        for actual, wanted in zip(jax.jit(ours)(arrays), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, 0, 1e-37)  # Denormals count as zero.
+
+
+@pytest.mark.parametrize("name, reverse", [("cumprod", False), ("cumlogsumexp", True)])
+def test_second_derivatives_of_scans(name, reverse):
+    x = np.float32([0.5, 1.5, 1.5, 0, -1, 2, 0.25, 1, -0.5])
+
+    def derivatives(library):
+        def loss(x):
+            return (getattr(library, name)(x, 0, reverse=reverse) ** 2).sum()
+
+        return jax.jit(lambda x: (jax.grad(loss)(x), jax.hessian(loss)(x)))(x)
+
+    assert_close(derivatives(array), derivatives(jax.lax), 2e-5)
+
+
+def test_a_scan_takes_a_dtype():
+    x = np.full(9, 100, np.int8)
+    assert_identical(array.cumsum(x, dtype="int32"), jnp.cumsum(x, dtype="int32"))
+    assert array.cummax(np.array([False, True, False])).tolist() == [False, True, True]

@@ -1,10 +1,11 @@
-"""`searchsorted` and `bincount` give `jnp`'s results, whatever the elements."""
+"""`searchsorted`, `bincount` and `nonzero` give `jnp`'s results, whatever the elements."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from array_samples import NATIVE, assert_identical, awkward_rows, kernels_of, precision
+from checks import assert_within
 
 import jdispatch as jd
 
@@ -86,7 +87,7 @@ def test_rows_that_tasks_share_are_counted_once():
     np.testing.assert_array_equal(array.bincount(x, 7), [np.bincount(row) for row in x])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize("dtype", ["float64", "int32"])
 def test_bincount_sums_weights_in_order(dtype):
     with precision(dtype):
         weights = jnp.asarray(awkward_rows(dtype, 50))
@@ -109,3 +110,29 @@ def test_bincount_edges():
         array.bincount(jnp.zeros(3), 2)
     with pytest.raises(jd.ShapeError, match="weights"):
         array.bincount(jnp.zeros(3, int), 2, jnp.ones(4))
+
+
+@pytest.mark.parametrize("kernel", ["weighed", "default"])
+def test_long_sums_of_weights_keep_their_digits(kernel):
+    x = np.zeros((1, 1_000_003), np.int32)
+    x[0, :4] = 1, 2, 2, 3
+    weights = np.full(x.shape, 1000.1, np.float32)
+    weights[0, :4] = np.inf, np.inf, -np.inf, np.nan
+    with jd.use_kernel(array.bincount, kernel):
+        assert_within(array.bincount(x, 5, weights)[0], np.bincount(x[0], weights[0], 5), 5e-6, 0)
+
+
+@pytest.mark.parametrize("size, fill", [(3, None), (4500, None), (9000, -1)])
+def test_nonzero_agrees_with_jnp(size, fill):
+    x = np.random.default_rng(0).choice(np.float32([0, -0.0, 2, np.nan]), (7, 11, 131))
+    assert kernels_of(lambda x: array.nonzero(x, size), x) == {"packed"}
+    expected = jax.jit(lambda x: jnp.nonzero(x, size=size, fill_value=fill))(x)
+    assert_identical(array.nonzero(x, size, fill), expected)
+
+
+def test_nonzero_edges():
+    assert [index.tolist() for index in array.nonzero(jnp.zeros((2, 0)), 2)] == [[0, 0]] * 2
+    with pytest.raises(jd.ShapeError, match="no axes"):
+        array.nonzero(1.0, 2)
+    with pytest.raises(jd.ArgumentError, match="`size` is -1"):
+        array.nonzero(jnp.ones(2), -1)

@@ -1,4 +1,4 @@
-"""`median` and `top_k` give JAX's results, bit for bit."""
+"""`median`, `quantile`, `top_k` and `argmax` give JAX's results, bit for bit."""
 
 import functools
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from array_samples import CONVERTED, NATIVE, assert_identical, awkward_rows, kernels_of, precision
+from checks import assert_close
 
 import jdispatch as jd
 
@@ -31,7 +32,9 @@ def middle_of_a_stable_sort(x):
 def test_median_and_its_gradient_agree_with_jnp(dtype, n):
     with precision(dtype):
         x = jnp.asarray(awkward_rows(dtype, n))
-        assert kernels_of(array.median, x) == {"bisection" if n >= 5 else "default"}
+        assert kernels_of(array.median, x) == (
+            {"bisection", "selection"} if n >= 5 else {"default"}
+        )
         run = jax.jit(value_and_gradient, static_argnums=0)
         expected, gradient = run(middle_of_a_stable_sort, x)
         np.testing.assert_array_equal(expected, jnp.median(x, -1))
@@ -96,3 +99,65 @@ def test_top_k_refuses_what_has_no_answer():
         array.top_k(jnp.zeros(3), -1)
     with pytest.raises(jd.ArgumentError, match="no order"):
         array.top_k(jnp.zeros(3, complex), 1)
+
+
+def test_keywords_of_jnp():
+    x = np.random.default_rng(0).standard_normal((40, 3, 2), np.float32)
+
+    def results(median, top_k):
+        kept = [median(x, axis, keepdims=True) for axis in (None, 0, (2, 0))]
+        return kept, top_k(x, 2, axis=0)
+
+    assert_identical(results(array.median, array.top_k), results(jnp.median, jax.lax.top_k))
+    with pytest.raises(jd.ArgumentError, match="repeats an axis"):
+        array.median(x, (0, -3))
+
+
+@pytest.mark.parametrize("method", ["linear", "lower", "higher", "midpoint", "nearest"])
+def test_quantile_and_its_gradient_agree_with_jnp(method):
+    x = np.random.default_rng(0).standard_normal((700, 4), np.float32) + np.float32([0, 0, 1e4, 0])
+    x[5, 1], x[:50, 3] = np.nan, np.inf
+    q = np.float32([0, 0.25, 0.9, 0.5005])
+
+    def results(quantile):
+        return jax.jit(value_and_gradient, static_argnums=0)(
+            lambda x: quantile(x, q, 0, method=method), x
+        )
+
+    (value, gradient), expected = results(array.quantile), results(jnp.quantile)
+    assert_close(value, expected[0], 1e-6)
+    assert_close(gradient[:, 0], expected[1][:, 0], 1e-6)
+
+
+def test_many_quantiles_and_bad_ones():
+    x, q = np.arange(101, dtype=np.int32)[::-1], np.linspace(0, 1, 51, dtype=np.float32)
+    np.testing.assert_allclose(array.quantile(x, q), 100 * q, atol=1e-4)
+    assert array.quantile(x, 0.25, keepdims=True).tolist() == [25]
+    with pytest.raises(jd.ArgumentError, match="`method` is 'cubic'"):
+        array.quantile(x, 0.5, method="cubic")
+    with pytest.raises(jd.ShapeError, match="`q` has shape"):
+        array.quantile(x, q[None])
+
+
+@pytest.mark.parametrize(
+    "dtype, n", [("float32", 25), ("float32", 1100), ("int64", 300), ("bfloat16", 70)]
+)
+def test_argmax_and_argmin_agree_with_jnp(dtype, n):
+    def results(library, x):
+        return [
+            f(y, axis) for f in (library.argmax, library.argmin) for y, axis in ((x, 1), (x.T, 0))
+        ]
+
+    with precision(dtype):
+        x = jnp.asarray(awkward_rows(dtype, n))
+        ours = functools.partial(results, array)
+        assert "vectors" in kernels_of(ours, x)
+        assert_identical(jax.jit(ours)(x), jax.jit(functools.partial(results, jnp))(x))
+
+
+def test_argmax_edges():
+    x = jnp.array([[1, 5], [7, 7]])
+    assert array.argmax(x, None, keepdims=True).tolist() == [[2]]
+    assert array.argmin(x, keepdims=True).tolist() == [[0], [0]]
+    with pytest.raises(jd.ShapeError, match="is empty"):
+        array.argmax(jnp.zeros((2, 0)))

@@ -118,3 +118,52 @@ def test_bad_arguments_are_named():
         array.sort(jnp.zeros((2, 3)), 2)
     with pytest.raises(jd.ArgumentError, match="`size` is -1"):
         array.unique(jnp.zeros(3), -1)
+
+
+def hard_rows(n):
+    """Orders that defeat a pivot, a sample of the row, or the search for strays."""
+    rng = np.random.default_rng(n)
+    ramp, ties = np.arange(n, dtype=np.float32), awkward_rows("float32", n)
+    yield from (ties[i] for i in (0, 6, 9, 10, 11, 18, -18, -15, -12))
+    yield np.minimum(ramp, n - ramp)
+    yield ramp % 64
+    for share in (0.001, 0.04, 0.2):
+        yield np.where(rng.random(n) < share, ties[-12], ramp // 3)
+    for common in (0, 5, np.nan):
+        yield np.where(rng.random(n) < 0.98, np.float32(common), ties[0])
+
+
+def test_a_long_row_that_tasks_share():
+    def results(library, x):
+        return library.sort(x), library.argsort(x), library.argsort(x, descending=True)
+
+    ours, theirs = (jax.jit(functools.partial(results, library)) for library in (array, jnp))
+    for x in hard_rows(33_001):
+        assert_identical(ours(x), theirs(x))
+
+
+def test_a_long_row_of_wide_integers():
+    x = awkward_rows("int64", 33_001)
+    with precision("int64"):
+        for row in x[[0, 6, 9, 13, 16, -3]]:
+            np.testing.assert_array_equal(array.sort(row), np.sort(row))
+            np.testing.assert_array_equal(array.argsort(row), np.argsort(row, stable=True))
+
+
+def test_keywords_of_jnp():
+    x = awkward_rows("float32", 21)
+    assert_identical(array.sort(x, stable=False), jnp.sort(x))
+    assert_identical(array.argsort(x, stable=True, dtype="int8"), jnp.argsort(x).astype("int8"))
+    with pytest.raises(jd.ArgumentError, match="int8, which can't hold the positions of 200"):
+        array.argsort(jnp.zeros(200), dtype="int8")
+
+
+def test_lexsort_and_partition():
+    rng = np.random.default_rng(0)
+    keys = [rng.integers(0, 3, (40, 2)).astype(dtype) for dtype in ("float32", "int32", "float32")]
+    assert_identical(array.lexsort(keys, 0), jnp.lexsort(keys, 0))
+    assert_identical(array.partition(keys[0], -7, 0), jnp.partition(keys[0], -7, 0))
+    with pytest.raises(jd.ShapeError, match="one shape"):
+        array.lexsort([keys[0], keys[0].T])
+    with pytest.raises(jd.ShapeError, match="`kth` is 2, but the axis has 2"):
+        array.partition(keys[0], 2)

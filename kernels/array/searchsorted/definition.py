@@ -1,6 +1,5 @@
-"""`searchsorted` and `bincount`."""
+"""`array::searchsorted`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,22 +9,11 @@ import numpy as np
 import jdispatch as jd
 from jdispatch.simd import GRAIN, task_count
 
-from ._rows import (
-    FLOATS,
-    by_row,
-    comparisons,
-    converted,
-    cpu_kernel,
-    has_rows,
-    is_convertible,
-    one_program,
-    row_tasks,
-)
+from ..shared.rows import comparisons, converted, cpu_kernel, has_rows, is_convertible, one_program
 
 Array = jax.Array
 # A search through a tree saves as much time as it takes to build this many keys into one.
 KEYS_A_SEARCH = 64
-_INTEGERS = ("uint8", "int32", "int64")
 
 
 @jd.op(
@@ -70,7 +58,7 @@ def _is_searched(sorted: Any, values: Any, right: bool) -> bool:
 
 
 count_before.register_kernel("cpu", name="vector_tree", when=_is_searched)(
-    cpu_kernel("_searching_numba:searchsorted", _search_tasks)
+    cpu_kernel("searchsorted.cpu:searchsorted", _search_tasks)
 )
 
 
@@ -91,46 +79,3 @@ count_before.register_interface(
 def _(rng: np.random.Generator, sorted: Any, values: Any, right: bool) -> tuple[Any, ...]:
     table, queries = (rng.uniform(0, 100, x.shape).astype(x.dtype) for x in (sorted, values))
     return np.sort(table), queries, right
-
-
-@jd.op(
-    "array::bincount(Tensor<*b n> x, int length, Tensor<*b n>? weights=None) -> Tensor<*b length>",
-    traits=[jd.traits.Batched],
-)
-def bincount(x: Array, length: int, weights: Array | None = None) -> Array:
-    """How often each of `range(length)` occurs in each row, or the sum of its `weights`.
-
-    As in `jnp.bincount`, a negative element counts as 0 and one past the end is dropped.
-    """
-    if x.dtype.kind not in "biu":
-        raise jd.ArgumentError(f"array::bincount: `x` is {x.dtype}, but it must hold integers")
-    return by_row(functools.partial(jnp.bincount, length=length), x, weights)
-
-
-def _count_tasks(x: Any, length: int, weights: None) -> int:
-    # Tasks that share a row add their bins atomically, which must stay a small part of the work.
-    return task_count(x.size, max(x.shape[0], x.size // (16 * length)))
-
-
-def _is_counted(x: Any, length: int, weights: Any) -> bool:
-    return weights is None and length > 0 and has_rows(x)
-
-
-def _is_weighed(x: Any, length: int, weights: Any) -> bool:
-    return weights is not None and weights.dtype in FLOATS and length > 0 and has_rows(x)
-
-
-bincount.register_kernel("cpu", name="counted", when=_is_counted)(
-    cpu_kernel("_searching_numba:count_bins", _count_tasks, dtypes=_INTEGERS, zeroed=True)
-)
-bincount.register_kernel("cpu", name="weighed", when=_is_weighed)(
-    cpu_kernel("_searching_numba:weigh_bins", row_tasks(1), dtypes=_INTEGERS, zeroed=True)
-)
-bincount.register_interface(jd.interfaces.Cost, lambda x, *_: x.size)
-
-
-@bincount.register_sampler
-def _(rng: np.random.Generator, x: Any, length: int, weights: Any) -> tuple[Any, ...]:
-    if weights is not None:
-        weights = rng.uniform(0, 4, x.shape).astype(weights.dtype)
-    return rng.integers(0, max(length, 1), x.shape).astype(x.dtype), length, weights

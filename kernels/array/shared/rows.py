@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,16 +14,46 @@ from jdispatch.simd import task_count
 
 FLOATS = ("float32", "float64")
 NUMBERS = (*FLOATS, "int32", "int64")
+_PLAIN = {*NUMBERS, "bool", "bfloat16", "float16", "complex64", "complex128", "int8", "int16"}
+_PLAIN |= {"uint8", "uint16", "uint32", "uint64"}
 _LONGEST_ROW = 2**31 - 1
+_MOST_PARTS = 4
+
+
+def flattened(x: jax.Array) -> jax.Array:
+    """`jnp.ravel`, which by itself refuses an array that is sharded on a later axis."""
+    sharding = jax.typeof(x).sharding
+    if any(sharding.spec[1:]):
+        x = jax.sharding.reshard(x, sharding.update(spec=jax.P()))
+    return jnp.ravel(x)
 
 
 def resolve_axis(operator: str, x: jax.Array, axis: int | None) -> tuple[jax.Array, int]:
     """The array and the axis as a count from the front. As in NumPy, `None` flattens."""
     if axis is None:
-        return jnp.ravel(x), 0
+        return flattened(x), 0
     if not -x.ndim <= axis < x.ndim:
         raise jd.ShapeError(f"array::{operator}: `axis` is {axis}, but the array has {x.ndim} axes")
     return x, axis % x.ndim
+
+
+def reduced_rows(
+    operator: str, x: jax.Array, axes: Sequence[int] | None
+) -> tuple[jax.Array, tuple[int, ...]]:
+    """`x` with `axes`, or all of them, merged into the last; and its shape with 1 for each."""
+    if axes is None:
+        rows, kept = flattened(x), (1,) * x.ndim
+    else:
+        found = [resolve_axis(operator, x, axis)[1] for axis in axes]
+        if len(set(found)) < len(found):
+            raise jd.ArgumentError(f"array::{operator}: `axis` is {axes}, which repeats an axis")
+        others = x.ndim - len(found)
+        rows = jnp.moveaxis(x, found, range(others, x.ndim))
+        rows = rows.reshape(*rows.shape[:others], math.prod(rows.shape[others:]))
+        kept = tuple(1 if axis in found else size for axis, size in enumerate(x.shape))
+    if not rows.shape[-1]:
+        raise jd.ShapeError(f"array::{operator}: the axis to reduce of {x.shape} is empty")
+    return rows, kept
 
 
 def one_program(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -63,13 +94,23 @@ def row_tasks(steps: int) -> Callable[..., int]:
     return tasks
 
 
+def parts_of(work: int) -> int:
+    """Among how many tasks to split a result, if each has to look through the whole input.
+
+    Unlike other counts of tasks it follows the cores, so it must not affect the result.
+    """
+    return task_count(work, min(os.cpu_count() or 1, _MOST_PARTS))
+
+
 def cpu_kernel(name: str, tasks: Callable[..., int], **options: Any) -> Any:
-    """The Numba kernel `"module:function"` of this package, which keeps within its arrays.
+    """The Numba kernel `"folder.module:function"` of `array`, which keeps within its arrays.
 
     It and `tasks` see exactly one batch axis.
     """
     options = {"dtypes": NUMBERS, "zeroed": False, "flat_batch": True, **options}
-    return jd.numba_kernel(f"{__package__}.{name}", tasks=tasks, boundscheck=False, **options)
+    return jd.numba_kernel(
+        f"jdispatch_kernels.array.{name}", tasks=tasks, boundscheck=False, **options
+    )
 
 
 def by_row(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
@@ -89,3 +130,8 @@ def take(x: jax.Array, positions: jax.Array) -> jax.Array:
 def comparisons(count: Any, among: Any) -> Any:
     """The cost of placing `count` elements among `among` others by bisection."""
     return count * max(1, math.ceil(math.log2(among + 1)))
+
+
+def is_plain(x: jax.Array) -> bool:
+    """Whether a route may take `x`: it is not empty, and holds neither keys nor tiny formats."""
+    return bool(x.size and x.dtype.name in _PLAIN)

@@ -1,0 +1,3 @@
+"""`array::argmax` and `argmin`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`array::bincount` and `nonzero`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`array::median` and `quantile`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`array::linear_recurrence`."""
+
+from . import definition  # noqa: F401

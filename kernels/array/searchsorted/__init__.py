@@ -1,0 +1,3 @@
+"""`array::searchsorted`."""
+
+from . import definition  # noqa: F401

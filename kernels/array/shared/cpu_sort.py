@@ -1,0 +1,216 @@
+"""Sorts the keys in an array from `room_for_keys`: quicksort, down to a bitonic network."""
+
+from typing import Any
+
+import numpy as np
+
+import jdispatch as jd
+from jdispatch import simd
+from jdispatch.simd import first_lanes, lanes, load, splat, store, where
+
+from .cpu_keys import BLOCK_VECTORS, ZERO, last_key, padded, room_for_keys
+
+Array = np.ndarray
+LOW_HALF = 0xFFFFFFFF
+_LEAF_VECTORS = 16
+# Keys that are split this often go to the network, whose cost no data can raise.
+_DEEPEST = 48
+_WORTH_A_LOOK = 2048
+
+
+@jd.numba_helper
+def sort(keys: Array, count: int) -> None:
+    simd.never_inline()
+    if count < _WORTH_A_LOOK or not _sort_nearly_sorted(keys, count):
+        sort_ranks(keys, count, ZERO, count)
+
+
+@jd.numba_helper
+def sort_ranks(keys: Array, count: int, first: int, stop: int) -> None:
+    """Puts in their places the keys that belong from `first` up to `stop`. Others may be lost.
+
+    The second and the last third of `keys` are stacks. A part's lesser keys stay where they are and
+    come next, and its greater ones wait on the other stack, so every store can be a whole vector.
+    """
+    simd.never_inline()
+    width = lanes(keys)
+    leaf = (_LEAF_VECTORS if stop - first == count else BLOCK_VECTORS) * width
+    if count <= leaf:
+        return _sort_bitonic(keys, ZERO, count)
+    waiting = np.empty((_DEEPEST, 4), np.int64)
+    start, size, spare, depth = ZERO, count, len(keys) // 3, ZERO
+    rank = n_waiting = 0
+    while True:
+        if rank + size > first:
+            if size <= leaf or depth == _DEEPEST:
+                _sort_bitonic(keys, start, size)
+            elif not _is_sorted(keys, start, size):
+                depth += 1
+                lesser = _split(keys, start, size, spare, depth)
+                free = start if start else len(keys) // 3 * 2
+                waiting[n_waiting, 0], waiting[n_waiting, 1] = spare, size - lesser
+                waiting[n_waiting, 2], waiting[n_waiting, 3] = free, depth
+                n_waiting += 1
+                size, spare = lesser, spare + (size - lesser + width - 1 & -width)
+                continue
+            for at in range(0, size, width):
+                store(keys, rank + at, load(keys, start + at))
+        rank += size
+        if rank >= stop:
+            return None
+        n_waiting -= 1
+        start, size = waiting[n_waiting, 0], waiting[n_waiting, 1]
+        spare, depth = waiting[n_waiting, 2], waiting[n_waiting, 3]
+
+
+@jd.numba_helper(inline=True)
+def _is_sorted(keys: Array, start: int, size: int) -> bool:
+    for at in range(start, start + size - 1, lanes(keys)):
+        descents = load(keys, at) > load(keys, at + 1)
+        if simd.any_lane(descents & first_lanes(keys, start + size - 1 - at)):
+            return False
+    return True
+
+
+@jd.numba_helper(inline=True)
+def _split(keys: Array, start: int, size: int, spare: int, depth: int) -> int:
+    """Moves about the greater half of the keys to `spare`, and returns how many are left."""
+    width = lanes(keys)
+    step = size // width - 1 | 1  # Odd, since periodic data mostly has an even period.
+    for i in range(width):
+        keys[spare + i] = keys[start + step // 2 + i * step]
+    simd.sort_vectors(keys, spare, 1)
+    pivot = np.int64(keys[spare + width // 2])
+    # A key that fills most of the part goes to each side in turn, which leaves it by itself.
+    if pivot == keys[spare] and depth & 1 and pivot != last_key(keys):
+        pivot += 1
+    pivots, low, high = splat(keys, pivot), start, spare
+    whole = start + (size & -width)
+    for at in range(start, whole, width):
+        vector = load(keys, at)
+        is_less = vector < pivots
+        low += simd.store_selected(keys, low, vector, is_less)
+        high += simd.store_selected(keys, high, vector, ~is_less)
+    vector, inside = load(keys, whole), first_lanes(keys, size & width - 1)
+    simd.store_selected(keys, high, vector, inside & (vector >= pivots))
+    return low - start + simd.store_selected(keys, low, vector, inside & (vector < pivots))
+
+
+@jd.numba_helper
+def _sort_nearly_sorted(keys: Array, count: int) -> bool:
+    """Sets aside both keys of each descent, sorts those, and merges them back.
+
+    If they come to more than an eighth, it gives up at once and has changed nothing.
+    """
+    width, last, bottom = lanes(keys), last_key(keys), len(keys) // 3
+    strays = room_for_keys(count // 8 + 64, keys)
+    top, n_strays, at = bottom, ZERO, 0
+    while at < count:
+        if top > bottom and keys[top - 1] > keys[at]:
+            if n_strays > at // 8 + 60:
+                return False
+            strays[n_strays], strays[n_strays + 1] = keys[top - 1], keys[at]
+            n_strays, top, at = n_strays + 2, top - 1, at + 1
+            continue
+        vector = load(keys, at)
+        store(keys, top, vector)
+        descents = simd.mask_bits(vector > load(keys, at + 1))
+        run = min(simd.trailing_zeros(descents) + 1 if descents else width, count - at)
+        top, at = top + run, at + run
+    sort_ranks(strays, n_strays, ZERO, n_strays)
+    strays[n_strays] = last
+    store(keys, top, splat(keys, last))
+    at, to = bottom, 0
+    for i in range(n_strays + 1):
+        bounds = splat(keys, strays[i])
+        while True:
+            vector = load(keys, at)
+            store(keys, to, vector)
+            run = simd.count_lanes(vector < bounds)
+            if run < width:
+                break
+            at, to = at + width, to + width
+        keys[to + run] = strays[i]
+        at, to = at + run, to + run + 1
+    for i in range(to, count):
+        keys[i] = last
+    return True
+
+
+@jd.numba_helper
+def _sort_bitonic(keys: Array, start: int, count: int) -> None:
+    """Pads and sorts in place, depth first so that most passes stay in the cache.
+
+    The size need not be a power of two: an exchange with a missing key would change nothing.
+    """
+    simd.never_inline()
+    width, size, block = lanes(keys), padded(keys, count), BLOCK_VECTORS * lanes(keys)
+    for at in range(count & -width, size, width):
+        inside = first_lanes(keys, count - at)
+        store(keys, start + at, where(inside, load(keys, start + at), last_key(keys)))
+    if size <= width:
+        return simd.sort_vectors(keys, start, 1)
+    if size == 2 * width:
+        return simd.sort_vectors(keys, start, 2)
+    for end in range(block, (1 << 64 - simd.leading_zeros(size - 1)) + 1, block):
+        if end <= size:
+            simd.sort_vectors(keys, start + end - block, BLOCK_VECTORS)
+        half = block
+        while not end & half:
+            if end - half < size:
+                _merge(keys, start, end - half, half, min(end, size))
+            half *= 2
+
+
+@jd.numba_helper(inline=True)
+def _merge(keys: Array, base: int, middle: int, half: int, stop: int) -> None:
+    """Merges the sorted run of `half` keys before `middle` with the one from there to `stop`."""
+    width = lanes(keys)
+    for right in range(base + middle, base + stop, width):
+        left = 2 * (base + middle) - width - right
+        low, high = _in_order(load(keys, left), simd.reverse_lanes(load(keys, right)))
+        store(keys, left, low)
+        store(keys, right, simd.reverse_lanes(high))
+    block = BLOCK_VECTORS * width
+    for start in range(middle - half, stop, block):
+        # Halves the largest bitonic run that starts here until a block is left.
+        gap = (1 << simd.trailing_zeros(start | half)) >> 1
+        while gap >= block:
+            for right in range(base + start + gap, base + min(start + 2 * gap, stop), width):
+                low, high = _in_order(load(keys, right - gap), load(keys, right))
+                store(keys, right - gap, low)
+                store(keys, right, high)
+            gap >>= 1
+        simd.merge_vectors(keys, base + start, BLOCK_VECTORS)
+
+
+@jd.numba_helper(inline=True)
+def _in_order(a: Any, b: Any) -> tuple[Any, Any]:
+    return simd.minimum(a, b), simd.maximum(a, b)
+
+
+@jd.numba_helper
+def stable_order(keys: Array, places: Array, count: int, flip: int, pairs: Array) -> None:
+    """Sorts ascending `places` by their `keys ^ flip`, into the low halves of `pairs`.
+
+    Each 32 bits of a key are sorted together with a position, the less significant ones first.
+    """
+    if lanes(keys) == simd.LANES:
+        for i in range(count):
+            pairs[i] = (np.int64(keys[i]) ^ flip) << 32 | places[i]
+        return sort(pairs, count)
+    for i in range(count):
+        pairs[i] = (np.int64(keys[i]) ^ flip ^ 1 << 31) << 32 | i
+    sort(pairs, count)
+    for i in range(count):
+        earlier = pairs[i] & LOW_HALF
+        keys[count + i] = places[earlier]
+        pairs[i] = (np.int64(keys[earlier]) ^ flip) & ~LOW_HALF | i
+    sort(pairs, count)
+    for i in range(count):
+        pairs[i] = keys[count + (pairs[i] & LOW_HALF)]
+
+
+@jd.numba_helper
+def room_for_pairs(count: int) -> Array:
+    return room_for_keys(count, np.empty(0, np.int64))

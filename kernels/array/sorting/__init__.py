@@ -1,0 +1,3 @@
+"""`array::sort`, `argsort`, `lexsort` and `partition`."""
+
+from . import definition  # noqa: F401

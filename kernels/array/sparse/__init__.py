@@ -1,0 +1,3 @@
+"""`array::gather_scatter`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`array::top_k`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`array::unique`."""
+
+from . import definition  # noqa: F401

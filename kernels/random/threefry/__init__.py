@@ -1,0 +1,3 @@
+"""`random::threefry` and `threefry_bits`."""
+
+from . import definition  # noqa: F401

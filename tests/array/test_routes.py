@@ -1,0 +1,59 @@
+"""Plain JAX code reaches the `array` kernels under `jd.accelerate`, and means what it did."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from array_samples import accelerated, assert_identical, awkward_rows
+from checks import assert_close, normal
+
+ROWS = awkward_rows("float32", 100)
+BINS = np.random.default_rng(0).integers(-3, 14, 5000, np.int32)
+
+
+def with_ties(x):
+    return jnp.floor(x), (x > 0).astype(int), x
+
+
+def pulled_back(fn):
+    return lambda x: jax.vjp(fn, x)[1](jnp.arange(x.size, dtype=x.dtype).reshape(x.shape))
+
+
+EXACT = {
+    "sort": (lambda x: jnp.sort(x, 0, descending=True), "sort_rows"),
+    "argsort": (lambda x: jnp.argsort(x, descending=True), "argsort_rows"),
+    "two keys": (lambda x: jax.lax.sort(with_ties(x), num_keys=2), "argsort_rows"),
+    "lexsort": (lambda x: jnp.lexsort(with_ties(x)[:2], 0), "argsort_rows"),
+    "unstable": (lambda x: jnp.argsort(x, stable=False), ""),
+    "gradient of sort": (pulled_back(jnp.sort), "argsort_rows"),
+    "mapped top_k": (jax.vmap(lambda x: jax.lax.top_k(x, 3), 1, 1), "top_k"),
+    "partition": (lambda x: (jnp.partition(x, 40), jnp.argpartition(x, 7)), "top_k"),
+    "argmax": (lambda x: (x.argmax(), x.argmin(0), jnp.nanargmax(x, 1)), "extreme_columns"),
+    "short rows": (lambda x: (x[:, :3].argmax(1), x[:, :3].sort(), x[:, :3].cumsum(1)), ""),
+    "cummax": (lambda x: jax.lax.cummax(x.view("int32").astype("float32"), 1), "cummax_columns"),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_bit_for_bit(name):
+    fn, calls = EXACT[name]
+    assert_identical(*accelerated(fn, ROWS, calls=calls))
+
+
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+def test_counts(mode):
+    def counts(x):
+        return jnp.bincount(x, length=10), jnp.ones(9).at[x].add(
+            1, mode=mode, wrap_negative_indices=False
+        )
+
+    assert_identical(*accelerated(counts, BINS, calls="bincount"))
+
+
+def test_scans():
+    def scans(x):
+        logs = jax.lax.cumlogsumexp(x, 1, reverse=True)
+        return pulled_back(lambda x: x.cumsum(0))(x), jnp.cumprod(x, 1), logs
+
+    calls = "cumsum_columns cumprod_columns cumlogsumexp_columns cummax_columns recurrence_columns"
+    assert_close(*accelerated(scans, normal(9, 20), calls=calls))
