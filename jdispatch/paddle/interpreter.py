@@ -12,7 +12,7 @@ from jdispatch.errors import ShapeError
 from jdispatch.importing import blaming, in_64_bits, is_double, is_wide
 from jdispatch.legacy import KernelSignature, OpDescription
 from jdispatch.paddle.fusion import Convolution
-from jdispatch.paddle.operators import mapping
+from jdispatch.paddle.operators import SHAPES, mapping
 from jdispatch.paddle.planning import Step, names
 
 # Operators of `phi`, by how they take channels-last images.
@@ -21,6 +21,7 @@ _WINDOWED = {
     "conv2d_transpose": "data_format",
     "pool2d": "data_format",
     "interpolate_nearest": "data_layout",
+    "interpolate_bilinear": "data_layout",
 }
 _LAYOUT_ATTRIBUTES = {**_WINDOWED, "batch_norm": "data_layout"}
 _UNARY = {
@@ -54,7 +55,7 @@ def _run(op: OpDescription, operands: Mapping[str, Any]) -> dict[str, Any]:
     dtypes += [value for value in op.attributes.values() if isinstance(value, np.dtype)]
     if not any(is_wide(dtype) or dtype.kind in "biu" for dtype in dtypes):
         return mapping.run(op, operands)
-    has_doubles = op.type != "shape" and any(map(is_double, dtypes))
+    has_doubles = op.type not in SHAPES and any(map(is_double, dtypes))
     return in_64_bits(lambda: mapping.run(op, operands), has_doubles)
 
 

@@ -2,23 +2,26 @@
 
 import os
 import pathlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from jdispatch.errors import ArgumentError, UnsupportedError
+from jdispatch.errors import ArgumentError
 from jdispatch.importing import TensorType, as_result, checked, narrowed
 from jdispatch.paddle.interpreter import interpret
+from jdispatch.paddle.json_format import read_json
 from jdispatch.paddle.parameters import read_parameters
 from jdispatch.paddle.planning import plan
-from jdispatch.paddle.program import JSON_ADVICE, read_program
+from jdispatch.paddle.program import read_protobuf
 
 _SUFFIXES = (".pdmodel", ".json", ".pdiparams")
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
 
 def load(prefix: str | os.PathLike[str]) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
-    """Reads `prefix.pdmodel` and `prefix.pdiparams`, and returns `(apply, params)`.
+    """Reads `prefix.pdmodel` or `prefix.json`, and `prefix.pdiparams`. Returns `(apply, params)`.
 
     `apply(params, *inputs)` is a pure function that returns the model's output, or a tuple
     if it has several. `params` holds the weights under Paddle's names, as they were saved.
@@ -27,8 +30,10 @@ def load(prefix: str | os.PathLike[str]) -> tuple[Callable[..., Any], dict[str, 
     stem = _stem(pathlib.Path(prefix).expanduser())
     model = pathlib.Path(f"{stem}.pdmodel")
     if not model.exists() and os.path.exists(f"{stem}.json"):
-        raise UnsupportedError(f"{stem}.json {JSON_ADVICE}")
-    program = read_program(model)
+        model = pathlib.Path(f"{stem}.json")
+    data = model.read_bytes()
+    is_json = model.suffix == ".json" or _JSON_OBJECT.match(data[:256])
+    program = (read_json if is_json else read_protobuf)(model, data)
     steps, fixed = plan(program)
     arrays = read_parameters(pathlib.Path(f"{stem}.pdiparams"), program.parameters)
     constants = {name: arrays.pop(name) for name in fixed}
@@ -65,5 +70,5 @@ def _stem(path: pathlib.Path) -> str:
     found = sorted(path.glob("*.pdmodel")) or sorted(path.glob("*.pdiparams"))
     if len(found) != 1:
         names = ", ".join(file.name for file in found) or "none"
-        raise FileNotFoundError(f"{path} must hold one .pdmodel file, but has {names}")
+        raise FileNotFoundError(f"{path} must hold one model, but has {names}")
     return str(found[0].with_suffix(""))

@@ -29,6 +29,7 @@ _BASE_NAMES = {
     "reduce_mean": "mean",
     "reduce_sum": "sum",
     "reshape2": "reshape",
+    "silu": "swish",
     "squeeze2": "squeeze",
     "transpose2": "transpose",
     "unsqueeze2": "unsqueeze",
@@ -45,6 +46,7 @@ mapping.register_signature(
     "sgd", KernelSignature("sgd", ["Param", "Grad"], "LearningRate", "ParamOut")
 )
 
+SHAPES = ("shape", "shape64")
 ELEMENTWISE = ("elementwise_add", "elementwise_sub", "elementwise_mul", "elementwise_div")
 
 # Attributes that no signature reads, with the value at which they change nothing. Paddle's oneDNN
@@ -138,16 +140,24 @@ def _fill_constant(context: MappingContext) -> KernelSignature:
     return signature.variant("raw") if value == "str_value" else signature
 
 
-@mapping.register_argument_mapping("nearest_interp_v2")
-def _nearest_interp(context: MappingContext) -> KernelSignature:
-    if (method := context.attribute("interp_method", "bilinear")) != "nearest":
-        raise UnsupportedError(f"`interp_method` is {method!r}; only 'nearest' is supported")
+@mapping.register_argument_mapping("assign_value")
+def _assign_value(context: MappingContext) -> KernelSignature:
+    saved = ("values", *(f"{kind}_values" for kind in ("fp32", "fp64", "int32", "int64", "bool")))
+    values = next((name for name in saved if context.attribute(name)), "")
+    return KernelSignature("assign_value", [], ["shape", values, "dtype"], "Out")
+
+
+@mapping.register_argument_mapping("nearest_interp_v2", "bilinear_interp_v2")
+def _interpolate(context: MappingContext) -> KernelSignature:
+    method = context.description.type.partition("_")[0]
+    if (given := context.attribute("interp_method", "bilinear")) != method:
+        raise UnsupportedError(f"`interp_method` is {given!r}; only {method!r} is supported")
     size = context.first_input("SizeTensor", "OutSize", otherwise="")
     scale = "" if size == "SizeTensor" else context.first_input("Scale", otherwise="scale")
-    layout = ["data_layout", "align_corners"]
+    options = ["data_layout", "align_corners", *["align_mode"] * (method == "bilinear")]
     if size or context.has_input(scale) or context.attribute(scale):
-        return KernelSignature("interpolate_nearest", "X", [size, scale, *layout], "Out")
-    return KernelSignature("interpolate_nearest_raw", "X", ["out_h", "out_w", *layout], "Out")
+        return KernelSignature(f"interpolate_{method}", "X", [size, scale, *options], "Out")
+    return KernelSignature(f"interpolate_{method}_raw", "X", ["out_h", "out_w", *options], "Out")
 
 
 _TRAINING = "it is in training mode; call `eval()` on the model before saving it"

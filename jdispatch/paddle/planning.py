@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from jdispatch.errors import DispatchError, NotRegisteredError, UnsupportedError
 from jdispatch.legacy import DeprecatedOperatorError, OpDescription
-from jdispatch.paddle.operators import check_unread_attributes, mapping
+from jdispatch.paddle.operators import SHAPES, check_unread_attributes, mapping
 from jdispatch.paddle.program import Program
 
 
@@ -33,13 +33,15 @@ def plan(program: Program) -> tuple[list[Step], set[str]]:
     # Shape arithmetic depends on no input's values, and ends in an operator's attribute.
     known = {name for name, type in program.parameters.items() if type.dtype.kind in "iu"}
     for op in program.ops:
-        if op.type == "shape" or known.issuperset(names(op.inputs)):
+        if op.type in SHAPES or known.issuperset(names(op.inputs)):
             known.update(names(op.outputs))
     needed: set[str] = set()
     steps = []
     for op in reversed(program.ops):
         concrete = not needed.isdisjoint(names(op.outputs))
-        slots = op.inputs if concrete and op.type != "shape" else mapping.signature(op).attributes
+        slots = (
+            op.inputs if concrete and op.type not in SHAPES else mapping.signature(op).attributes
+        )
         needed |= known & {name for slot in slots for name in op.inputs.get(slot, ())}
         alone = frozenset(name for name in names(op.inputs) if readers[name] == 1)
         steps.append(Step(op, concrete, alone))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import pathlib
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,13 +25,7 @@ _DENSE_TENSOR = 7
 _NEVER_SAVED = (9, 10, 15, 17)  # The feed list, the fetch list, readers and raw variables.
 _DTYPE_ATTRIBUTES = ("dtype", "in_dtype", "out_dtype")
 _UNCHANGED_OUTPUTS = ("MeanOut", "VarianceOut")
-_MAX_RANK = 32
-_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
-
-JSON_ADVICE = (
-    "is in Paddle 3's JSON format, which is not supported. Save the model again with "
-    "FLAGS_enable_pir_api=0 in the environment, or with Paddle 2.6, to get a .pdmodel file"
-)
+MAX_RANK = 32
 
 
 class ModelFileError(DispatchError, ValueError):
@@ -49,13 +42,16 @@ class Program:
     outputs: tuple[str, ...]
 
 
-def read_program(path: pathlib.Path) -> Program:
-    """Decodes and checks the file."""
-    data = path.read_bytes()
+def read_protobuf(path: pathlib.Path, data: bytes) -> Program:
+    """Decodes and checks what the file holds."""
     try:
         return _program(_only_block(path, data))
     except ModelFileError as error:
-        raise ModelFileError(f"{path} is truncated, damaged or no Paddle model: {error}") from None
+        raise damaged(path, error) from None
+
+
+def damaged(path: pathlib.Path, why: object) -> ModelFileError:
+    return ModelFileError(f"{path} is truncated, damaged or no Paddle model: {why}")
 
 
 def decode(message: str, data: bytes) -> Any:
@@ -74,14 +70,12 @@ def tensor_type(description: Any) -> TensorType:
     """What a `TensorDesc` declares."""
     if not description.HasField("data_type") or description.data_type not in DTYPES:
         raise ModelFileError(f"a tensor has the unknown dtype code {description.data_type}")
-    if len(description.dims) > _MAX_RANK:
+    if len(description.dims) > MAX_RANK:
         raise ModelFileError(f"a tensor has {len(description.dims)} axes")
     return TensorType(DTYPES[description.data_type], tuple(description.dims))
 
 
 def _only_block(path: pathlib.Path, data: bytes) -> Any:
-    if _JSON_OBJECT.match(data[:256]):
-        raise UnsupportedError(f"{path} {JSON_ADVICE}")
     blocks = decode("ProgramDesc", data).blocks
     if not blocks:
         raise ModelFileError("it holds no program")

@@ -3,7 +3,7 @@
 Arguments keep the names and the defaults that they have in a saved program.
 """
 
-from . import activation, arithmetic, convolution, manipulation, norm, pooling, sparse
+from . import activation, arithmetic, convolution, manipulation, norm, pooling, resizing, sparse
 
 __all__ = [
     "activation",
@@ -12,5 +12,6 @@ __all__ = [
     "manipulation",
     "norm",
     "pooling",
+    "resizing",
     "sparse",
 ]

@@ -31,6 +31,22 @@ def shape(input: Array) -> Array:
         return jnp.asarray(np.array(input.shape, np.int32))
 
 
+@composite("shape64(Tensor input) -> Tensor")
+def shape64(input: Array) -> Array:
+    """As `shape`, in int64."""
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(np.array(input.shape, np.int64))
+
+
+@composite("assign_value(int[] shape, Scalar[] values=[], ScalarType? dtype=None) -> Tensor")
+def assign_value(shape: Ints, values: Sequence[Any], dtype: np.dtype | None) -> Array:
+    """A constant, from its elements in row-major order."""
+    if min(shape, default=0) < 0 or math.prod(shape) != len(values):
+        raise jd.ShapeError(f"{len(values)} values don't fill the shape {list(shape)}")
+    dtype = jax.dtypes.canonicalize_dtype(np.float32 if dtype is None else dtype)
+    return jnp.asarray(values, dtype).reshape(shape)
+
+
 @composite("full(int[] shape=[], Scalar value=0.0, ScalarType? dtype=None) -> Tensor")
 def full(shape: Ints, value: Any, dtype: np.dtype | None) -> Array:
     if min(shape, default=0) < 0:
@@ -100,6 +116,11 @@ def transpose(x: Array, axis: Ints) -> Array:
 @composite("concat(Tensor[] x, int axis=0) -> Tensor")
 def concat(x: Sequence[Array], axis: int) -> Array:
     return aten.cat(x, axis)
+
+
+@composite("stack(Tensor[] x, int axis=0) -> (Tensor y)")
+def stack(x: Sequence[Array], axis: int) -> Array:
+    return aten.stack(x, axis)
 
 
 @composite(

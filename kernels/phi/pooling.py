@@ -1,6 +1,4 @@
-"""Pooling and resizing of images."""
-
-from collections.abc import Sequence
+"""Pooling of images."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,6 @@ from jax import Array
 import jdispatch as jd
 
 from ._common import (
-    MAX_SIDE,
     Ints,
     Pads,
     aten,
@@ -91,51 +88,3 @@ def _window_maxima(x: Array, window: Ints, strides: Ints, amounts: Pads) -> Arra
         before = [amount[0] for amount in amounts]
         return jd.ops.nn.max_pool2d(x, window, strides, before)[:, :rows, :columns]
     return jd.ops.nn.max_pool2d(pad(x, amounts, float(jnp.finfo(x.dtype).min)), window, strides)
-
-
-@composite(
-    'interpolate_nearest(Tensor x, int[] size=[], float[] scale=[], str data_layout="NCHW", '
-    "bool align_corners=True) -> Tensor"
-)
-def interpolate_nearest(
-    x: Array, size: Ints, scale: Sequence[float], data_layout: str, align_corners: bool
-) -> Array:
-    """Resizes to `size`, or else by `scale`: one factor, or one for rows and one for columns."""
-    x = channels_last(x, data_layout)
-    if len(scale) > 2 or not all(1 / MAX_SIDE <= factor <= MAX_SIDE for factor in scale):
-        raise jd.ArgumentError(
-            f"`scale` is {list(scale)}, but must be 1 or 2 factors from 1/{MAX_SIDE} to {MAX_SIDE}"
-        )
-    # In float32 throughout, as in Paddle: the rounding decides which pixel is read.
-    factors = np.array([scale[0], scale[-1]] if scale else [], np.float32)
-    scaled = [int(np.float32(n) * factor) for n, factor in zip(x.shape[1:3], factors)]
-    size = positive_pair("size", size or scaled)
-    if size == x.shape[1:3]:
-        return in_format(x, data_layout)
-    for axis, count in enumerate(size, 1):
-        length = x.shape[axis]
-        if align_corners:
-            step = np.float32(length - 1) / np.float32(max(count - 1, 1))
-        else:
-            step = 1 / factors[axis - 1] if scale else np.float32(length) / np.float32(count)
-        places = np.float64(step * np.arange(count, dtype=np.float32)) + 0.5 * align_corners
-        x = _take(x, np.minimum(places.astype(np.int32), length - 1), axis)
-    return in_format(x, data_layout)
-
-
-@composite(
-    "interpolate_nearest_raw(Tensor x, int out_h=0, int out_w=0, "
-    'str data_layout="NCHW", bool align_corners=True) -> Tensor'
-)
-def interpolate_nearest_raw(
-    x: Array, out_h: int, out_w: int, data_layout: str, align_corners: bool
-) -> Array:
-    """`interpolate_nearest` with the size as two attributes."""
-    return interpolate_nearest(x, [out_h, out_w], [], data_layout, align_corners)
-
-
-def _take(x: Array, places: np.ndarray, axis: int) -> Array:
-    times = len(places) // x.shape[axis]
-    if np.array_equal(places, np.arange(x.shape[axis]).repeat(times)):
-        return jnp.repeat(x, times, axis)  # A broadcast, which XLA fuses with what follows.
-    return aten.index_select(x, axis, places)

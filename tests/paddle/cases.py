@@ -28,6 +28,7 @@ def activations(w):
         "sigmoid",
         "tanh",
         "swish",
+        "silu",
         "hard_swish",
         "hard_sigmoid",
         "assign",
@@ -94,6 +95,8 @@ def reshaping(w):
     yield w.op("unsqueeze2", X=small, AxesTensor=w.ints(1), axes=[0])
     yield w.op("transpose2", X=x, axis=[3, 0, 4, 2, 1])
     yield from (w.op("concat", X=[x, x, x], axis=axis) for axis in (0, 2, -1))
+    yield w.op("stack", X=[small, small], axis=-1)
+    yield w.op("assign_value", shape=[2, 1], dtype=FLOAT32, fp32_values=[1.5, -2.0])
     yield w.op("concat", X=[x, x], AxisTensor=w.ints(3), axis=0)
 
 
@@ -221,6 +224,14 @@ def interpolation(w):
             yield w.op(
                 "nearest_interp_v2", X=x, interp_method="nearest", align_corners=corners, **keywords
             )
+    for keywords in (
+        {"scale": [1.7, 0.55]},
+        {"scale": [2.0, 0.55], "align_corners": False},
+        {"scale": [1.7, 0.55], "align_corners": False, "align_mode": 0},
+        {"out_h": 1, "out_w": 23, "align_corners": False, "align_mode": 0},
+        {"OutSize": w.ints(9, 4), "data_layout": "NHWC"},
+    ):
+        yield w.op("bilinear_interp_v2", X=x, **keywords)
 
 
 @case

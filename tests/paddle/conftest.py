@@ -1,4 +1,4 @@
-"""Paddle itself, in the venv that `.ci/paddle DIR` makes, found through JDISPATCH_PADDLE_DIR."""
+"""Paddle itself, in the venvs that `.ci/paddle DIR` makes, found through JDISPATCH_PADDLE_DIR."""
 
 import os
 import pathlib
@@ -19,11 +19,11 @@ def paddle_dir():
 def ask_paddle(paddle_dir):
     """Runs jobs, `name: (prefix, inputs)`, in one process, and returns `name: outputs`."""
 
-    def ask(folder, jobs, *options):
+    def ask(folder, jobs, *options, venv="venv"):
         for name, (prefix, inputs) in jobs.items():
             np.savez(folder / f"{name}.job.npz", *inputs, prefix=str(prefix))
         peer = pathlib.Path(__file__).with_name("peer.py")
-        command = [paddle_dir / "venv/bin/python", "-I", peer, folder, *options]
+        command = [paddle_dir / venv / "bin/python", "-I", peer, folder, *options]
         run = subprocess.run(command, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout[-200:] + run.stderr[-3000:]
         answers = {}

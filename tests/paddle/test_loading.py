@@ -208,13 +208,6 @@ def test_control_flow_is_refused(network, prefix):
         paddle.load(network.save(prefix))
 
 
-@pytest.mark.parametrize("suffix", [".json", ".pdmodel"])
-def test_paddle_3_json_is_recognized(prefix, suffix):
-    prefix.with_suffix(suffix).write_bytes(b'\xef\xbb\xbf\r\n{\r\n "base_code": {"magic": "pir"}}')
-    with pytest.raises(UnsupportedError, match="Paddle 3's JSON format"):
-        paddle.load(prefix)
-
-
 @pytest.mark.parametrize("suffix", [".pdmodel", ".pdiparams"])
 def test_a_file_cut_anywhere_is_refused(network, prefix, suffix):
     path = network.save(prefix).with_suffix(suffix)

@@ -19,6 +19,7 @@ _OUTPUTS = {
     "depthwise_conv2d_transpose": ["Output"],
     "dropout": ["Out", "Mask"],
     "layer_norm": ["Y", "Mean", "Variance"],
+    "stack": ["Y"],
     **{
         type: ["Out", "XShape"]
         for type in ("reshape2", "squeeze2", "unsqueeze2", "transpose2", "flatten_contiguous_range")
