@@ -217,7 +217,7 @@ class _Reader:
 def _as_defined(type: str, count: int) -> _Old:
     """An operator that kept its name takes its inputs as the one of `phi` takes its arguments."""
     known = ops[f"phi::{type}.default"].schema.arguments if type in dir(ops.phi) else ()
-    slots = [argument.name.capitalize() for argument in known]
+    slots = [argument.name.capitalize() for argument in known] or ["X"]
     return _Old(type, " ".join([*slots, *(f"X{index}" for index in range(len(slots), count))]))
 
 

@@ -44,7 +44,7 @@ def translate(prefix, folder):
         old = paddle.static.deserialize_program(prefix.with_suffix(".pdmodel").read_bytes())
     new = folder / f"{prefix.parent.name}.json"
     program = paddle.pir.translate_to_pir(old.desc)
-    paddle.base.core.serialize_pir_program(program, str(new), overwrite=True, trainable=False)
+    paddle.base.core.serialize_pir_program(program, str(new), overwrite=True, trainable=True)
     shutil.copy(prefix.with_suffix(".pdiparams"), new.with_suffix(".pdiparams"))
 
 
@@ -75,7 +75,7 @@ def save_zoo(folder):
 
 def answer(prefix, inputs):
     """Through Paddle's plain kernels: no graph pass, and no oneDNN."""
-    if paddle.framework.use_pir_api():  # Paddle 3's predictor crashes on a translated program.
+    if paddle.framework.use_pir_api():
         paddle.enable_static()
         executor = paddle.static.Executor()
         program, names, outputs = paddle.static.load_inference_model(prefix, executor)
