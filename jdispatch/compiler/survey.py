@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jdispatch.compiler.analysis.costs import UNKNOWN_TRIPS
+from jdispatch.compiler.front.bodies import LONGEST_SORT
 from jdispatch.primitive.tracing import OPAQUE
 
 # Those that are known to fail. Any other is found out when its StableHLO is read.
@@ -17,7 +18,7 @@ _MISSING = OPAQUE | {
     "approx_top_k", "conv_general_dilated", "custom_partitioning", "eig", "eigh", "fft", "geqrf",
     "hessenberg", "householder_product", "qr", "reduce_window", "reduce_window_max",
     "reduce_window_min", "reduce_window_sum", "rng_bit_generator", "schur", "select_and_gather_add",
-    "select_and_scatter_add", "shard_map", "sort", "svd", "top_k", "tridiagonal",
+    "select_and_scatter_add", "shard_map", "svd", "top_k", "tridiagonal",
     "tridiagonal_solve",
 }  # fmt: skip
 MOVES = frozenset(
@@ -75,6 +76,8 @@ def of(eqn: Any) -> Survey:
     for var in (*eqn.invars, *eqn.outvars):
         if why := _type_obstacle(var.aval):
             return Survey(why)
+    if name == "sort" and eqn.outvars[0].aval.shape[eqn.params["dimension"]] > LONGEST_SORT:
+        return Survey(f"it sorts more than {LONGEST_SORT} elements")
     if name == "dot_general":
         return Survey(None, _is_large(eqn), 0, 1, 1)
     bodies = list(jaxprs_in_params(eqn.params))

@@ -244,7 +244,7 @@ def _attempt(region: _Region, found: survey.Survey, scope: Scope) -> tuple[Calla
         raise Unsupported(why)
     return (
         compiled.over_devices if is_spread else compiled,
-        f"compiled to native code{_batching(plan.cut)}",
+        f"compiled code{_batching(plan.cut)}",
     )
 
 

@@ -44,6 +44,17 @@ def test_every_form_of_triangular_solve():
     assert_like_xla(fn, a + 3 * np.eye(2, dtype="f"), b)
 
 
+def test_short_sorts():
+    rng = np.random.default_rng(0)
+    keys = rng.choice(np.float32([0, -0.0, 1, -np.inf, np.nan, -np.nan]), (2, 19, 11))
+
+    def fn(a, b):
+        order = jax.lax.broadcasted_iota("int32", a.shape, 1)
+        return jax.lax.sort((a, b, order), num_keys=2), jnp.argsort(a, 0), jnp.argsort(a > 0)
+
+    assert_like_xla(fn, *keys)
+
+
 def test_singular_and_indefinite_matrices():
     a = np.float32([np.zeros((3, 3)), np.ones((3, 3)), np.diag([1, -1, 1]), np.eye(3)[::-1]])
     assert_like_xla(lambda a: (linalg.lu(a), jnp.linalg.cholesky(a), jnp.linalg.slogdet(a)), a)
@@ -51,6 +62,7 @@ def test_singular_and_indefinite_matrices():
 
 def test_the_gradient_of_a_gaussian_s_density():
     def density(a, x):
-        return jax.scipy.stats.multivariate_normal.logpdf(x, 0 * x, a @ a.T + jnp.eye(3))
+        spread = a @ a.T + jnp.eye(3)
+        return jax.scipy.stats.multivariate_normal.logpdf(jnp.linalg.solve(spread, x), x, spread)
 
     assert_like_xla(jax.vmap(jax.grad(density, (0, 1))), matrices(20, 3, 3), matrices(20, 3))

@@ -102,6 +102,9 @@ class _Counter:
     def op(self, op: Op, trips: float) -> float:
         if op.name == "while":
             count = UNKNOWN_TRIPS if op.attributes["trips"] is None else op.attributes["trips"]
+            # A mapped loop runs for as long as the slowest of the items that run together.
+            flags = (x.operands[0] for x in op.blocks[0].ops if x.name == "any")
+            count *= 1 + sum(math.log2(self.size(x) * self.cut.lanes or 1) / 4 for x in flags)
             step = sum(self.block(block, trips * count) for block in op.blocks)
             return count * (step + _LATENCY)
         if op.name == "case":

@@ -33,6 +33,8 @@ _RESOURCE_EXHAUSTED = 8
 _ON_THE_STACK = 64 * 1024
 # The shares of so many tiles are added in their own precision before they join the totals.
 _TILES_A_BLOCK = 32
+# The items of an input of up to so many elements are put side by side before they are read.
+_MOST_INTERLEAVED = 4096
 # A function that is called from more places than this is not copied into each.
 _MOST_INLINED = 48
 
@@ -211,9 +213,11 @@ class _Emitter:
         )
 
     def _loaded(self, memory: Memory) -> Array:
-        if memory.size > self.code.small:
-            return memory
-        return Registers(self.code, memory.shape, memory.dtype, memory.elements(), memory)
+        if memory.size <= self.code.small:
+            return Registers(self.code, memory.shape, memory.dtype, memory.elements(), memory)
+        if memory.lane_stride > 1 and memory.size <= _MOST_INTERLEAVED:
+            return self.function.stored(memory, Value(memory.shape, memory.dtype, varies=True))
+        return memory
 
     def _input(self, value: Value) -> Memory:
         program, module = self.plan.program, self.code.module

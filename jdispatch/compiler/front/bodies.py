@@ -1,4 +1,4 @@
-"""Small linear algebra and running sums as JAX code that the compiler takes.
+"""Small factorizations, short sorts and running sums as JAX code that the compiler takes.
 
 Each works on whole rows under masks, so that items of a batch never take different paths.
 """
@@ -14,6 +14,7 @@ from jax import Array, lax
 from jdispatch.compiler.graph import Unsupported
 
 LARGEST_MATRIX = 32
+LONGEST_SORT = 32
 _UNROLLED = 4
 
 
@@ -118,6 +119,23 @@ def triangular_solve(
     return b if left_side else b.mT
 
 
+def sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
+    """Compares every pair, and sends each element to the place that its count names. It is stable."""
+    if operands[0].shape[dimension] > LONGEST_SORT:
+        raise Unsupported(f"it sorts more than {LONGEST_SORT} elements")
+    rows = [jnp.moveaxis(x, dimension, -1) for x in operands]
+    keys = [k for x in rows[:num_keys] for k in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+    pairs = [jnp.broadcast_to(x[..., None], (*x.shape, x.shape[-1])) for x in rows]
+    sources, places = _grid(pairs[0])
+    comes_first = sources < places
+    for key in reversed(keys):
+        a, b = key[..., None], key[..., None, :]
+        # NaNs come last, and are equal.
+        comes_first = (a < b) | ((b != b) & (a == a)) | (((a == b) | (b != b)) & comes_first)
+    arrives = comes_first.sum(-2, dtype=np.int32)[..., None] == places
+    return [jnp.moveaxis(_picked(x, arrives, -2)[..., 0, :], -1, dimension) for x in pairs]
+
+
 def _running(combine: Callable[..., Array], x: Array, *, axis: int, reverse: bool) -> Array:
     """Doubles the distance at each pass, so that sums are pairwise."""
     count, distance = x.shape[axis], 1
@@ -134,6 +152,7 @@ def _running(combine: Callable[..., Array], x: Array, *, axis: int, reverse: boo
 BY_PRIMITIVE: dict[str, Callable[..., Any]] = {
     "cholesky": cholesky,
     "lu": lu,
+    "sort": sort,
     "triangular_solve": triangular_solve,
     "cumsum": functools.partial(_running, lax.add),
     "cumprod": functools.partial(_running, lax.mul),

@@ -1,0 +1,1 @@
+"""Races `@jd.op` alone against `jax.jit` of the same function."""
