@@ -18,7 +18,16 @@ import numpy as np
 
 import jdispatch as jd
 from benchmarks.compiled import rows, tuned, untuned
-from benchmarks.harness import Result, Rival, check_close, duration, race, report, seconds_a_call, table
+from benchmarks.harness import (
+    Result,
+    Rival,
+    check_close,
+    duration,
+    race,
+    report,
+    seconds_a_call,
+    table,
+)
 
 BATCH = 64
 # With this, XLA compiles a whole loop as one function unless its body touches more bytes.
@@ -121,12 +130,18 @@ def long_rows(only: str) -> Iterator[Result]:
             times = race(calls, 5, 0.02, pause=0)
             ratios.append(times["stock"] / times["ours"])
             behind += [times["ours"] / times["shipped"]] if shipped else []
-            cells = duration(times["ours"]), f"{ratios[-1]:.1f}x", f"{behind[-1]:.2f}" if shipped else ""
+            cells = (
+                duration(times["ours"]),
+                f"{ratios[-1]:.1f}x",
+                f"{behind[-1]:.2f}" if shipped else "",
+            )
             lines.append([f"`{fn.__name__}`", f"{shape[0]} x {shape[1]}", *cells])
     print(table(["Body", "Rows", "Time", "Against `jax.jit`", "Time / shipped kernel's"], lines))
     yield Result("rows with their gradient, geometric mean", statistics.geometric_mean(ratios), 3)
     if behind:
-        yield Result("rows / shipped kernels, geometric mean", statistics.geometric_mean(behind), at_most=1.2)
+        yield Result(
+            "rows / shipped kernels, geometric mean", statistics.geometric_mean(behind), at_most=1.2
+        )
 
 
 def long_body(_: str) -> Iterator[Result]:

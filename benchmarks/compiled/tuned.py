@@ -1,4 +1,4 @@
-"""The loops that the compiler was tuned on. Each gives a number, and its first argument is fitted."""
+"""The loops that the compiler was tuned on. Each gives a number; its first argument is fitted."""
 
 import jax
 import jax.numpy as jnp

@@ -58,8 +58,17 @@ def recomputed(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     for eqns in level.candidates():
         if not native.obstacle():
             region = level.region(eqns)
-            calls.append((region, jax.checkpoint(jaxpr_as_fun(region.jaxpr), prevent_cse=False)))
+            policy = None if level.survey(eqns).in_loops else _sums_up_long_rows
+            fn = jax.checkpoint(jaxpr_as_fun(region.jaxpr), prevent_cse=False, policy=policy)
+            calls.append((region, fn))
     return level.with_calls(calls)
+
+
+def _sums_up_long_rows(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """Such a result is small enough to save, and spares the backward pass a pass over its row."""
+    if not (primitive.name.startswith("reduce_") and "axes" in params):
+        return False
+    return operands[0].size >= _LEAST_ROW_ELEMENTS and operands[0].ndim - 1 in params["axes"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,10 +198,8 @@ def _revisits_rows(eqns: Sequence[Any]) -> bool:
         size = max((sizes.get(var, 0) for var in _vars(eqn.invars)), default=0)
         if size and eqn.primitive.name not in survey.MOVES and eqn.outvars[0].aval.size >= size:
             return True
-        if eqn.primitive.name.startswith("reduce_") and "axes" in eqn.params:
-            rows = eqn.invars[0].aval
-            if rows.size >= _LEAST_ROW_ELEMENTS and rows.ndim - 1 in eqn.params["axes"]:
-                size = size or rows.size
+        if _sums_up_long_rows(eqn.primitive, *(var.aval for var in eqn.invars), **eqn.params):
+            size = size or eqn.invars[0].aval.size
         sizes.update(dict.fromkeys(eqn.outvars, size))
     return False
 

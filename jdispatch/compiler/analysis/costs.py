@@ -44,6 +44,7 @@ def estimate(program: Program, cut: "Cut", width: int) -> Estimate:
     tile = counter.block(Block(ops=cut.division.tiled), 1)
     ends = (*program.main.parameters, *program.main.results)
     tile += sum(counter.transfer(value) for value in ends if cut.division.has[value])
+    shared += sum(value.size / width for value in ends if not cut.division.has[value])
     tile += sum(2 * counter.vectors(value) for value in cut.division.sums)
     found = counter.found
     found.steps = shared + tile * cut.tiles * bool(cut.axes)

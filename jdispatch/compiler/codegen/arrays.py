@@ -13,12 +13,14 @@ from llvmlite import ir
 from jdispatch.compiler.analysis.costs import FEW
 from jdispatch.compiler.codegen.code import INT32, Code, is_vector, lanes_of, scalar_type
 from jdispatch.compiler.graph import Along
+from jdispatch.foreign.llvm import pages
 from jdispatch.foreign.llvm.builder import WORD
 from jdispatch.foreign.llvm.math.values import suffix
 
 Shape = tuple[int, ...]
 Point = tuple[int, ...]
 BYTE = ir.IntType(8)
+_LINE_BYTES = 64
 
 
 class Index(NamedTuple):
@@ -179,6 +181,8 @@ class Memory(Array):
     shift: Any = None
     is_whole: bool = True
     """Whether it is all of its buffer, in order."""
+    ahead: int = 0
+    """How far on the next item lies, if it is to be fetched while this one is worked on."""
 
     def __post_init__(self) -> None:
         self.reads = frozenset([self.buffer] if self.buffer else [])
@@ -241,6 +245,7 @@ class Memory(Array):
         found: dict[int, Any] = {}
         for run in self._runs(list(dict.fromkeys(offsets))):
             address = code.gep(start, [WORD(self.offset + run[0])])
+            self._prefetch(address, run)
             if lanes is not None:
                 loaded = _each_lane(code, address, lanes)
             else:
@@ -256,6 +261,7 @@ class Memory(Array):
         given = dict(zip(offsets, elements))
         for run in self._runs(list(offsets)):
             address = code.gep(start, [WORD(self.offset + run[0])])
+            self._prefetch(address, run)
             if len(run) > 1:
                 value = code.pack([given[offset] for offset in run])
             else:
@@ -267,6 +273,10 @@ class Memory(Array):
                 _each_lane(code, address, lanes, value)
             else:
                 code.store(value, self._typed(address, len(run)), align=self.dtype.itemsize)
+
+    def _prefetch(self, address: Any, run: Sequence[int]) -> None:
+        if self.ahead and len(run) > 1 and run[0] * self.dtype.itemsize % _LINE_BYTES == 0:
+            pages.prefetch(self.code, self.code.gep(address, [WORD(self.ahead)]), locality=2)
 
     def _start(self, index: Index) -> tuple[Any, Any]:
         """Where the points count from and, unless the lanes are side by side, each one's offset."""

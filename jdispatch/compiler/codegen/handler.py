@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,10 +27,11 @@ from jdispatch.compiler.codegen.arrays import (
 from jdispatch.compiler.codegen.code import INT32, Code, constant, is_vector
 from jdispatch.compiler.codegen.scratch import ALIGNMENT, Scratch
 from jdispatch.compiler.graph import Along, Value, whole
-from jdispatch.foreign.llvm import loader, pool
+from jdispatch.foreign.llvm import loader, pages, pool
 from jdispatch.foreign.llvm.builder import WORD, Builder, begin_handler, word
 
 _RESOURCE_EXHAUSTED = 8
+_CACHED_BYTES = 1 << 20
 _ON_THE_STACK = 64 * 1024
 # The shares of so many tiles are added in their own precision before they join the totals.
 _TILES_A_BLOCK = 32
@@ -45,6 +47,9 @@ def build(plan: Plan, width: int) -> loader.MachineCode:
     finish = _define(module, "finish", plan, 1, width, _Emitter.finish)
     b = begin_handler(module)
     [frame] = b.function.args
+    for (index, half), value in zip(plan.program.result_parts, plan.program.main.results):
+        size = math.prod(plan.shapes[value]) * value.dtype.itemsize * (1 if half is None else 2)
+        pages.advise(b, b.data(frame, True, index), word(size))
     if plan.tile.results:
         if plan.chunks > 1:
             error = pool.run_chunks(b, run_chunk, frame, word(plan.chunks), word(0))
@@ -74,6 +79,7 @@ def _define(
     start = b.local(size) if size <= _ON_THE_STACK else b.call_symbol("malloc", size)
     with b.if_then(b.test(start, "=="), likely=False):
         b.ret(_error(b, f"a compiled kernel could not allocate {size} bytes"))
+    pages.advise(b, start, word(size))
     aligned = b.and_(b.add(start, word(ALIGNMENT - 1)), word(-ALIGNMENT))
     b.call(code.function, [*b.function.args, b.inttoptr(aligned, BYTE.as_pointer())])
     if size > _ON_THE_STACK:
@@ -208,9 +214,11 @@ class _Emitter:
         for start, stride in zip(self.starts, strides):
             shift = self.code.plus(shift, self.code.times(start, stride))
         pointer = self.code.gep(memory.pointer, [shift or word(0)])
-        return dataclasses.replace(
-            memory, shape=value.shape, pointer=pointer, lane_stride=strides[-1] * (cut.lanes > 1)
-        )
+        part = dataclasses.replace(memory, shape=value.shape, pointer=pointer)
+        if cut.lanes > 1:
+            return dataclasses.replace(part, lane_stride=strides[-1])
+        is_far = memory.size * memory.dtype.itemsize > _CACHED_BYTES
+        return dataclasses.replace(part, ahead=strides[-1] * is_far)
 
     def _loaded(self, memory: Memory) -> Array:
         if memory.size <= self.code.small:

@@ -120,7 +120,7 @@ def triangular_solve(
 
 
 def sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
-    """Compares every pair, and sends each element to the place that its count names. It is stable."""
+    """Stable. The number of elements that come before each one is its new place."""
     if operands[0].shape[dimension] > LONGEST_SORT:
         raise Unsupported(f"it sorts more than {LONGEST_SORT} elements")
     rows = [jnp.moveaxis(x, dimension, -1) for x in operands]

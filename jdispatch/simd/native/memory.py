@@ -1,13 +1,12 @@
 """Moving vectors to and from arrays."""
 
-import mmap
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from jdispatch.foreign.llvm import cpu
+from jdispatch.foreign.llvm import cpu, pages
 from jdispatch.foreign.llvm.math.values import Value, suffix, where
 from jdispatch.foreign.numba.internals import cgutils
 from jdispatch.simd.horizontal import halvings
@@ -35,8 +34,6 @@ from jdispatch.simd.native.base import (
     vector_of,
 )
 from jdispatch.simd.vectors import width_complaint
-
-_WORTH_HUGE_PAGES = 1 << 22
 
 
 def _at_place(result: Any, array: Any, others: Any, emit: Callable[..., Any]) -> Any:
@@ -172,10 +169,7 @@ def stream(typing: Any, array: Any, position: Any, vector: Any) -> Any:
 
 def _prefetch(array: Any, position: Any, locality: int) -> Any:
     def emit(place: Place) -> None:
-        address = place.builder.bitcast(place.pointer, cgutils.voidptr_t)
-        for_reading, as_data = INT32(0), INT32(1)
-        options = for_reading, INT32(locality), as_data
-        call(place.builder, "llvm.prefetch.p0", ir.VoidType(), address, *options)
+        pages.prefetch(place.builder, place.pointer, locality)
 
     readable(array, position)
     return _at_place(types.none, array, [], emit)
@@ -191,14 +185,9 @@ def prefetch_far(typing: Any, array: Any, position: Any) -> Any:
 
 def use_huge_pages(typing: Any, out: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        if not hasattr(mmap, "MADV_HUGEPAGE"):
-            return
         array = context.make_array(out)(context, builder, values[0])
         size = Value(builder, array.nitems) * numpy_dtype(out).itemsize
-        with builder.if_then((size >= _WORTH_HUGE_PAGES).ir):
-            start = size.new(builder.ptrtoint(array.data, INT64))
-            first, stop = ((start + by) & -mmap.PAGESIZE for by in (mmap.PAGESIZE - 1, size))
-            call(builder, "madvise", INT32, first.ir, (stop - first).ir, INT32(mmap.MADV_HUGEPAGE))
+        pages.advise(builder, builder.ptrtoint(array.data, INT64), size.ir)
 
     writable(out)
     return types.none(out), generate
