@@ -74,6 +74,8 @@ def viewed(site: Site, early: bool) -> Value | None:
     name, operands = site.primitive, site.operands
     if name in ("transpose", "broadcast_in_dim", "copy", "pvary"):
         return operands[0]
+    if name == "integer_pow" and site.params["y"] == 1:
+        return operands[0]
     if name == either_p.name:
         return operands[1]
     if name == "stop_gradient":

@@ -192,18 +192,24 @@ class Layout:
         return tuple(math.prod(self.value.shape[axis] for axis in axes) for axes in self.core)
 
     @property
-    def whole_shape(self) -> tuple[int, ...]:
-        return (*(self.value.shape[axis] for axis in self.mapped if axis is not None), *self.shape)
+    def whole(self) -> "Layout":
+        """The same for a pattern that has the mapped axes as its first."""
+        leading = tuple((axis,) for axis in self.mapped if axis is not None)
+        return Layout(self.value, (), leading + self.core)
 
     @property
     def key(self) -> tuple[Any, ...]:
         return id(self.value.atom), self.mapped, self.core
 
+    @property
+    def array(self) -> Any:
+        return self.arranged(self.value.array)
+
     def arranged(self, array: Any) -> Any:
         """The value's `array`, with the mapped axes and then the pattern's."""
         units = [axis for axis in range(array.ndim) if axis not in self.order]
         return (array.transpose(self.order + units) if self.is_transposed else array).reshape(
-            self.whole_shape
+            self.whole.shape
         )
 
     def restored(self, array: Any) -> Any:
@@ -234,9 +240,9 @@ def as_they_are(state: Pairing) -> Arrangement:
     return Arrangement({i: layout(x) for i, x in state.arguments.items()}, layout(state.root))
 
 
-def arrangements(state: Pairing) -> list[Arrangement]:
+def arrangements(state: Pairing, known: Mapping[int, Layout] | None = None) -> list[Arrangement]:
     """The ways to give the pattern's axes to the program's, cheapest first."""
-    roles = _implied(state)
+    roles = _implied(state, known or {})
     if roles is None or not state.is_aligned:
         return []
     taken = {label for labels in roles.values() for label in labels}
@@ -254,12 +260,14 @@ def arrangements(state: Pairing) -> list[Arrangement]:
     return sorted(filter(None, found), key=lambda each: (each.cost, len(each.result.mapped)))
 
 
-def _implied(state: Pairing) -> dict[Label, tuple[Label, ...]] | None:
+def _implied(state: Pairing, known: Mapping[int, Layout]) -> dict[Label, tuple[Label, ...]] | None:
     """The roles that sums settle: an argument's axis is the same one at each of its uses."""
     roles: dict[Label, tuple[Label, ...]] = {}
     if any(roles.setdefault(label, labels) != labels for label, labels in state.forced):
         return None
-    axes: dict[tuple[int, int], list[int]] = {}
+    axes: dict[tuple[int, int], Sequence[int]] = {
+        (index, position): own for index, x in known.items() for position, own in enumerate(x.core)
+    }
     for index, ours, theirs in state.uses * 2:
         for position, label in enumerate(ours):
             if label in roles and all(each in theirs for each in roles[label]):
@@ -320,14 +328,12 @@ def confirms(state: Pairing, wanted: Arrangement) -> bool:
     )
 
 
-def like(state: Pairing, known: Mapping[int, Layout]) -> Iterator[Arrangement]:
-    """The arrangements of a strict pairing in which the arguments in `known` keep their layouts."""
-    for found in arrangements(state):
-        for order in itertools.permutations(range(len(found.result.mapped))):
-            layouts = {index: _reordered(x, order) for index, x in found.arguments.items()}
-            if all(known.get(index, x).key == x.key for index, x in layouts.items()):
-                yield Arrangement(layouts, _reordered(found.result, order))
-
-
-def _reordered(layout: Layout, order: Sequence[int]) -> Layout:
-    return dataclasses.replace(layout, mapped=tuple(layout.mapped[index] for index in order))
+def like(state: Pairing, known: Mapping[int, Layout]) -> Arrangement | None:
+    """An arrangement with no mapped axes, in which the arguments in `known` keep their layouts."""
+    if any(index in known and known[index].value is not x for index, x in state.arguments.items()):
+        return None
+    for found in arrangements(state, known):
+        is_kept = all(known.get(index, x).key == x.key for index, x in found.arguments.items())
+        if is_kept and not found.result.mapped:
+            return found
+    return None

@@ -25,7 +25,7 @@ from jdispatch.registry.table import Rule
 from jdispatch.rewriting import indexing, matching
 from jdispatch.rewriting.graph import Graph, Site, Value
 from jdispatch.rewriting.matching import Arrangement, Layout, Pairing
-from jdispatch.rewriting.routing import Plan, tracing_for
+from jdispatch.rewriting.routing import Plan, tracing_for, verdict
 from jdispatch.rewriting.scope import Scope
 from jdispatch.rewriting.splicing import either_p, flattened
 from jdispatch.schema import message
@@ -76,6 +76,14 @@ class _Found:
     @property
     def layouts(self) -> list[Layout]:
         return [self.arrangement.arguments[i] for i in range(len(self.pattern.tensors))]
+
+    @property
+    def maps(self) -> tuple[tuple[int, tuple[int | None, ...]], ...]:
+        """The size and the `in_axes` of each `vmap` around the pattern, outermost first."""
+        return tuple(
+            (size, tuple(None if layout.mapped[position] is None else 0 for layout in self.layouts))
+            for position, size in enumerate(self.arrangement.sizes)
+        )
 
     def call(self, match: Match, *arrays: Any) -> Any:
         """The replacement, for one index along the mapped axes."""
@@ -139,15 +147,32 @@ def _traced(pattern: Pattern, types: tuple[Any, ...], attributes: Any, scope: Sc
 
 @compat.cache
 def _pulled_back(
-    pattern: Pattern, types: tuple[Any, ...], attributes: Any, scope: Scope
-) -> dict[int, _Sketch]:
-    """For each floating-point argument, its gradient. The cotangent is one more argument."""
-    fn = functools.partial(pattern.run, dict(attributes))
+    pattern: Pattern, types: tuple[Any, ...], attributes: Any, maps: Any, scope: Scope
+) -> list[tuple[int, _Sketch]]:
+    """The gradient of each floating-point argument, whose `types` have the mapped axes.
+
+    The cotangent is one more argument. JAX adds each part of a gradient to what it has so far, so
+    there is a second form for the first argument, which starts from yet another.
+    """
+    fn = _mapped(functools.partial(pattern.run, dict(attributes)), maps)
     moving = [index for index, x in enumerate(types) if np.issubdtype(x.dtype, np.floating)]
-    cotangent = jax.eval_shape(fn, *types)
-    graph = _graph(functools.partial(_pull_back, fn, moving), (*types, cotangent), scope)
-    results = map(graph.value, graph.jaxpr.jaxpr.outvars)
-    return {index: _Sketch(graph, result) for index, result in zip(moving, results)}
+
+    def gradients(*arrays: Any) -> list[Any]:
+        *arguments, cotangent, so_far = arrays
+        first = jax.vjp(lambda x: (fn(x, *arguments[1:]), x), arguments[0])[1]((cotangent, so_far))
+        return [*_pull_back(fn, moving, *arguments, cotangent), *first]
+
+    if 0 not in moving:
+        return []
+    graph = _graph(gradients, (*types, jax.eval_shape(fn, *types), types[0]), scope)
+    sketches = (_Sketch(graph, graph.value(var)) for var in graph.jaxpr.jaxpr.outvars)
+    return sorted(zip([*moving, 0], sketches), key=lambda pair: pair[0])
+
+
+def _mapped(fn: Any, maps: Sequence[tuple[int, tuple[int | None, ...]]]) -> Callable[..., Any]:
+    for size, axes in reversed(maps):
+        fn = jax.vmap(fn, axes, axis_size=size)
+    return fn
 
 
 def _pull_back(fn: Callable[..., Any], moving: Sequence[int], *arrays: Any) -> Sequence[Any]:
@@ -262,7 +287,7 @@ class _Search:
     def _confirmed(
         self, pattern: Pattern, numbers: Mapping[str, float], arrangement: Arrangement
     ) -> _Found | None:
-        types, result = _types(arrangement), arrangement.result
+        types, result = _types(arrangement.arguments), arrangement.result
         if not all(isinstance(n, int) and n for n in sum((x.shape for x in types), result.shape)):
             return None
         wanted = jax.ShapeDtypeStruct(result.shape, result.value.dtype)
@@ -284,23 +309,22 @@ class _Search:
         assert root.producer is not None
         what, arguments = f"pattern of {found.pattern.name}", [x.value for x in found.layouts]
         inside = {site for site in found.sites if not site.results[0].is_fixed}
-        gradients: dict[int, Arrangement] = {}
-        if not inside <= plan.needless([root], arguments):
+        is_shared = not inside <= plan.needless([root], arguments)
+        match = found.match(self.scope.early or is_shared)
+        forward = self._replacement(root.producer, functools.partial(_forward, found, match), found)
+        if forward is None:
+            return False
+        parts = [forward]
+        if is_shared and verdict(parts, self.scope, must_fold=True)[0]:
             gradients = {} if self.scope.early else self._gradients(found)
             replaced = [root, *(each.result.value for each in gradients.values())]
-            read = [
-                *arguments,
-                *(x.value for g in gradients.values() for x in g.arguments.values()),
-            ]
-            if not inside <= plan.needless(replaced, read):
+            read = [x.value for each in gradients.values() for x in each.arguments.values()]
+            if not inside <= plan.needless(replaced, [*arguments, *read]):
                 if root.producer not in self._reported:
                     self._reported |= inside
                     self.scope.report([root.producer.eqn], False, _SHARED, what, arguments)
                 self._shared.add(root.producer)
                 return True
-        match = found.match(self.scope.early or bool(gradients))
-        parts = [self._replacement(root.producer, functools.partial(_forward, found, match), found)]
-        if gradients:
             first = min((g.result.value.producer for g in gradients.values()), key=_index)
             backward = functools.partial(_backward, found, match, gradients)
             parts.append(self._replacement(first, backward, found))
@@ -320,28 +344,27 @@ class _Search:
         """The values that a derivative taken earlier computes as the arguments' gradients."""
         if not _has_own_derivative(found.pattern):
             return {}
-        attributes, count = tuple(found.attributes.items()), len(found.layouts)
-        sketches = _pulled_back(found.pattern, _types(found.arrangement), attributes, self.plain)
+        known = {index: layout.whole for index, layout in enumerate(found.layouts)}
+        types, attributes = _types(known), tuple(found.attributes.items())
+        sketches = _pulled_back(found.pattern, types, attributes, found.maps, self.plain)
         near, level = set(found.sites), set(found.sites)
-        for _ in range(max(d for sketch in sketches.values() for _, d in sketch.landmarks)):
+        for _ in range(max((d for _, each in sketches for _, d in each.landmarks), default=0)):
             near |= (level := self._next(level) - near)
         gradients: dict[int, Arrangement] = {}
-        known = dict(found.arrangement.arguments)
-        for index, sketch in sketches.items():
+        cotangent = len(types)
+        for index, sketch in sketches:
             sites = sorted(self._candidates(sketch) & near, key=_index)
             each = (
                 arrangement
                 for site in sites
+                if index not in gradients
                 for state in matching.unify(sketch.graph, sketch.result, site.results[0], True)
-                if all(
-                    known.get(i, Layout(x, (), ())).value is x for i, x in state.arguments.items()
-                )
-                for arrangement in matching.like(state, known)
-                if arrangement.result.whole_shape == known[index].whole_shape
-                and arrangement.sizes == found.arrangement.sizes
+                if (arrangement := matching.like(state, known))
+                if arrangement.result.shape == types[index].shape
             )
             if arrangement := next(each, None):
-                gradients[index], known[count] = arrangement, arrangement.arguments[count]
+                gradients[index], known[cotangent] = arrangement, arrangement.arguments[cotangent]
+                near |= self._next({*filter(None, [known[cotangent].value.producer])})
         return gradients
 
 
@@ -355,8 +378,8 @@ def _outermost(value: Value) -> Value:
     return reader.results[0] if reader and reader.primitive == either_p.name else value
 
 
-def _types(arrangement: Arrangement) -> tuple[jax.ShapeDtypeStruct, ...]:
-    layouts = (layout for _, layout in sorted(arrangement.arguments.items()))
+def _types(arguments: Mapping[int, Layout]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    layouts = (layout for _, layout in sorted(arguments.items()))
     return tuple(jax.ShapeDtypeStruct(layout.shape, layout.value.dtype) for layout in layouts)
 
 
@@ -371,28 +394,21 @@ def _numbers(pattern: Pattern, loose: Pairing) -> dict[str, float] | None:
     return found if len(found) == len(pattern.numbers) else None
 
 
-def _whole(found: _Found, match: Match) -> Callable[..., Any]:
-    """The replacement, over the mapped axes."""
-    fn = functools.partial(found.call, match)
-    for position, size in reversed(list(enumerate(found.arrangement.sizes))):
-        axes = tuple(None if layout.mapped[position] is None else 0 for layout in found.layouts)
-        fn = jax.vmap(fn, axes, axis_size=size)
-    return fn
-
-
 def _forward(found: _Found, match: Match) -> dict[Value, Any]:
-    result = found.arrangement.result
-    arrays = (layout.arranged(layout.value.array) for layout in found.layouts)
-    return {result.value: result.restored(_whole(found, match)(*arrays))}
+    fn, result = _mapped(functools.partial(found.call, match), found.maps), found.arrangement.result
+    return {result.value: result.restored(fn(*(layout.array for layout in found.layouts)))}
 
 
 def _backward(found: _Found, match: Match, wanted: Mapping[int, Arrangement]) -> dict[Value, Any]:
-    arrays = [layout.arranged(layout.value.array) for layout in found.layouts]
-    layout = next(iter(wanted.values())).arguments[len(arrays)]
-    lacking = [position for position, axis in enumerate(layout.mapped) if axis is None]
-    cotangent = jax.lax.expand_dims(layout.arranged(layout.value.array), lacking)
-    pulled = _pull_back(_whole(found, match), list(wanted), *arrays, cotangent)
-    return {g.result.value: g.result.restored(x) for g, x in zip(wanted.values(), pulled)}
+    fn, count = _mapped(functools.partial(found.call, match), found.maps), len(found.layouts)
+    layouts = [*found.layouts, next(iter(wanted.values())).arguments[count]]
+    pulled = _pull_back(fn, list(wanted), *(layout.array for layout in layouts))
+    replaced = {}
+    for gradient, array in zip(wanted.values(), pulled):
+        so_far = gradient.arguments.get(count + 1)
+        total = so_far.array + array if so_far else array
+        replaced[gradient.result.value] = gradient.result.restored(total)
+    return replaced
 
 
 def _has_own_derivative(pattern: Pattern) -> bool:

@@ -118,8 +118,7 @@ class Plan:
         scope, values = self.graph.scope, [value for part in parts for value in part.values]
         if self._replaced.intersection(values) or not all(part.can_be_placed for part in parts):
             return False
-        eqns = [eqn for part in parts for eqn in equations(part.jaxpr)]
-        is_taken, text = _verdict(eqns, scope, must_fold)
+        is_taken, text = verdict(parts, scope, must_fold)
         if text and not scope.early:
             scope.report([parts[0].site.eqn], is_taken, text, what, operands)
         if is_taken:
@@ -235,10 +234,10 @@ def _by_value(site: Site, returned: Any, source: str) -> Mapping[Value, Any]:
     return returned
 
 
-def _verdict(eqns: Sequence[Any], scope: Scope, must_fold: bool) -> tuple[bool, str]:
+def verdict(parts: Sequence[Replacement], scope: Scope, must_fold: bool) -> tuple[bool, str]:
     """Whether code is worth putting in place of JAX's own; and what it calls, or why not."""
     gains, refusals = [], []
-    for eqn in eqns:
+    for eqn in (eqn for part in parts for eqn in equations(part.jaxpr)):
         if not isinstance(eqn.primitive, OperatorPrimitive):
             continue
         call, types = eqn.params[CALL], tuple(var.aval for var in eqn.invars)

@@ -241,6 +241,25 @@ class TestCatchAlls:
             found = [op(X), jax.vmap(op)(X), jax.vmap(jax.grad(op))(X)]
         close(found, [np.sin(X), np.sin(X), np.cos(X)])
 
+    @pytest.mark.parametrize("rule", ["jvp", "vjp"])
+    def test_rules_are_routed(self, lib, marked, rule):
+        op = lib.define("wave(Tensor x) -> Tensor", lambda x: x)
+        if rule == "jvp":
+            op.register_jvp(lambda tangents, y, x: tangents[0] * jnp.cos(x))
+        else:
+            op.register_vjp(lambda g, y, x: (g * jnp.cos(x),))
+        close([jax.vmap(jax.grad(op))(X), jax.jvp(op, (X,), (X / X,))[1]], [COS, COS])
+        with jd.use_kernel(op, "default"):
+            close(jax.vmap(jax.grad(op))(X), np.cos(X))
+
+    def test_explain_shows_what_was_replaced(self, lib, marked):
+        op = lib.define(
+            "wave(Tensor x) -> Tensor", lambda x: jnp.sin(x) + jnp.cos(jnp.tile(x, 99))[:4]
+        )
+        taken, left = sorted(jd.explain(op, X).findings, key=lambda x: -x.replaced)
+        assert (taken.what, taken.text) == ("sin(float32[4])", f"{lib.ns}::sin")
+        assert not left.replaced and "`when` says no" in left.text and __file__ in left.line
+
     def test_none_is_routed_back_to_its_operator(self, lib):
         for name, factor in (("double", 2), ("triple", 3)):
             op = lib.define(f"{name}(Tensor x) -> Tensor", lambda x, *, _k=factor: _k * jnp.tan(x))

@@ -67,15 +67,16 @@ def test_attention_with_shared_heads_and_other_fills():
 
 
 def layer_norm(x, weight, bias):
-    return (
-        weight * (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 0.1) + bias
-    )
+    mean, variance = x.mean(-1, keepdims=True), x.var(-1, keepdims=True)
+    return weight * (x - mean) / jnp.sqrt(variance + 0.1) + bias
 
 
-def test_norms():
-    check(layer_norm, ROWS, WEIGHT, BIAS, op="layer_norm")
+@pytest.mark.parametrize("inside", [True, False])
+def test_norms(inside):
+    residual = lambda x, *others: jnp.sin(layer_norm(x, *others)) + x  # noqa: E731
+    check(residual, ROWS, WEIGHT, BIAS, op="layer_norm", inside=inside)
     rms = lambda x, w: x * lax.rsqrt((x**2).mean(-1, keepdims=True) + 0.1) * w  # noqa: E731
-    check(rms, ROWS, WEIGHT, op="rms_norm")
+    check(rms, ROWS, WEIGHT, op="rms_norm", inside=inside)
     batch_norm = lambda x: (x - x.mean((0, 1))) * lax.rsqrt(x.var((0, 1)) + 0.1)  # noqa: E731
     assert not called(jd.accelerate(batch_norm), ROWS)
 

@@ -80,7 +80,7 @@ def _jvp(call: Call, primals: list[Any], tangents: list[Any]) -> tuple[list[Any]
         pushed = linear([point[index] for index in kept], given)
         pushed = [None if index in omitted else t for index, t in enumerate(pushed)]
     elif Rule.JVP in table.rules:
-        pushed = derivative.by_jvp_rule(point, given)
+        pushed = carrier.carried(derivative.by_jvp_rule, carrier.Mark.of(call))(point, given)
     elif Rule.DIFFERENCES in table.rules:
         pushed = _differences_map(call, types, moving)(primals, given)
     elif _linear_operands(derivative):
@@ -290,7 +290,7 @@ def _linear_map(
             given = dict(zip(kept, residuals))
             # What nothing reads is still passed to the rule, for its shape and dtype.
             full = [given[i] if i in given else ad.zeros_like_aval(a) for i, a in enumerate(point)]
-            return fn(full, values)
+            return carrier.carried(fn, carrier.Mark.of(call))(full, values)
 
         return run
 

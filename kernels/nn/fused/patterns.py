@@ -20,6 +20,8 @@ from .definition import fused_conv2d, fused_linear
 
 _ARITHMETIC = ("add", "add_any", "sub", "mul", "div")
 _UNBOUNDED = -math.inf, math.inf
+_LEAST_WORK = 1 << 16
+"""No kernel takes a product of fewer multiplications, and programs have many of those."""
 Bounds = tuple[float, float]
 Move = tuple[Callable[[Array], Array], Callable[[Array], Array]]
 """A transpose or a reshape, and its inverse."""
@@ -248,6 +250,8 @@ def _product(*_: Array, dimension_numbers: Any, precision: Any, site: Any, **__:
     if batched[0] or len(contracted[0]) != 1 or not dtypes <= {"float32", "bfloat16"}:
         return NotImplemented
     if not _is_plain(precision) or not all(isinstance(n, int) and n for n in head.shape):
+        return NotImplemented
+    if math.prod(head.shape) * site.operands[0].shape[contracted[0][0]] < _LEAST_WORK:
         return NotImplemented
     # The weight is on the right, or on the left as in Equinox, whose result is then transposed.
     for side, axis in ((1, head.ndim - 1), (0, 0)):

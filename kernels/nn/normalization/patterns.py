@@ -13,17 +13,22 @@ Moments = Callable[[Any], tuple[Any, Any]]
 """Gives what is to be divided, and its mean square."""
 
 
+# Their gradients match too only if they take their steps in the same order as the program.
 def _of_flax(x: Any) -> tuple[Any, Any]:
-    mean = x.mean()
-    return x - mean, jnp.maximum(0.0, (x * x).mean() - mean * mean)
+    squares = jnp.square(x)
+    mean, square = x.mean(), squares.mean()
+    variance = jnp.maximum(0.0, square - jnp.square(mean))
+    return x - mean, variance
 
 
 def _of_equinox(x: Any) -> tuple[Any, Any]:
-    return x - x.mean(), jnp.maximum(0.0, x.var())
+    mean, variance = x.mean(), jnp.maximum(0.0, x.var())
+    return x - mean, variance
 
 
 def _by_var(x: Any) -> tuple[Any, Any]:
-    return x - x.mean(), x.var()
+    mean, variance = x.mean(), x.var()
+    return x - mean, variance
 
 
 def _by_mean(x: Any) -> tuple[Any, Any]:
@@ -31,7 +36,7 @@ def _by_mean(x: Any) -> tuple[Any, Any]:
 
 
 def _uncentered(x: Any) -> tuple[Any, Any]:
-    return x, (x * x).mean()
+    return x, jnp.square(x).mean()
 
 
 def _forms(moments: Moments, has_bias: bool) -> list[Callable[..., Any]]:
