@@ -280,6 +280,7 @@ class Operator(Shown, Generic[P, R]):
             example: An array or a `jax.ShapeDtypeStruct` for each of `fn`'s leading parameters,
                 with no axis of size 1. By default they follow the schema.
             options: Takes those arrays' types, and lists dicts of the other parameters to try.
+                It may declare the keyword `result`: the type to be matched, or `None` at first.
             replacement: Called in place of the operator with `fn`'s parameters, which may then be
                 any. It may return `NotImplemented`, and declare the keyword `match`.
         """

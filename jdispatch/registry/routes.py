@@ -61,7 +61,9 @@ class Pattern:
     def run(self, attributes: Mapping[str, Any], *arrays: Any) -> Any:
         return self.fn(**dict(zip(self.tensors, arrays)), **attributes)
 
-    def options_for(self, types: Sequence[Any]) -> Iterable[Mapping[str, Any]]:
+    def options_for(self, types: Sequence[Any], result: Any = None) -> Iterable[Mapping[str, Any]]:
+        if self.options and "result" in inspect.signature(self.options).parameters:
+            return self.options(*types, result=result)
         return self.options(*types) if self.options else [{}]
 
 

@@ -291,7 +291,7 @@ class _Search:
         if not all(isinstance(n, int) and n for n in sum((x.shape for x in types), result.shape)):
             return None
         wanted = jax.ShapeDtypeStruct(result.shape, result.value.dtype)
-        for options in pattern.options_for(types):
+        for options in pattern.options_for(types, wanted):
             attributes = {**options, **numbers}
             try:
                 sketch = _traced(pattern, types, tuple(attributes.items()), self.plain)
