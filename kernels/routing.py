@@ -24,6 +24,9 @@ _add("array.top_k.routes", "top_k")
 _add("random.threefry.routes", "random_bits", "random_split", "random_fold_in")
 
 # nn
+_add("nn.convolution.routes", "conv_general_dilated")
+_add("nn.pooling.routes", "reduce_window_max", "reduce_window_min")
+_add("nn.pooling.routes", "select_and_scatter_add", "select_and_gather_add")
 
 # The patterns of nn
 _add("nn.attention.patterns", "dot_general+exp+reduce_max")

@@ -1,6 +1,5 @@
 """Max, average and adaptive pooling over the last dimensions."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -12,51 +11,25 @@ from jax import Array, lax
 
 import jdispatch as jd
 
+from ..windows import Window, slide
 from .arguments import Ints, along, require_rank, require_shape, spread
 from .dtypes import FLOAT, INTEGER, as_index, cast, limits, require, widen
 
 
-@dataclasses.dataclass(frozen=True)
-class _Windows:
-    """Where a pooling's windows lie. Each field has an entry for each pooled dimension."""
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    count: tuple[int, ...]
-    overhang: tuple[int, ...]  # How far the last window reaches beyond the input.
-
-    def reduce(self, operands: Any, start: Any, combine: Any) -> Any:
-        leading = jax.tree.leaves(operands)[0].ndim - len(self.size)
-        ones = (1,) * leading
-        edges = [(0, 0)] * leading + list(zip(self.padding, self.overhang))
-        window, stride, dilation = ones + self.size, ones + self.stride, ones + self.dilation
-        return lax.reduce_window(operands, start, combine, window, stride, edges, None, dilation)
-
-
 def _windows(
     x: Array, rank: int, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
-) -> _Windows:
+) -> Window:
     require_rank("self", x, rank + 1, rank + 2)
     require("`self`", x.dtype, INTEGER, FLOAT)
     size = spread("kernel_size", size, rank)
     stride = spread("stride", stride or size, rank)
     padding = spread("padding", padding, rank, minimum=0)
     dilation = spread("dilation", dilation, rank)
-    counts, overhangs = [], []
-    for length, k, step, pad, gap in zip(x.shape[-rank:], size, stride, padding, dilation):
-        if pad > k // 2:
-            raise jd.ArgumentError(f"`padding` {padding} is more than half of `kernel_size` {size}")
-        reach = gap * (k - 1) + 1
-        count = (length + 2 * pad - reach + (step - 1) * ceil_mode) // step + 1
-        if ceil_mode and (count - 1) * step >= length + pad:  # It would start in the padding.
-            count -= 1
-        if count < 1 or length < 1:
-            raise jd.ShapeError(f"`self` {x.shape} is too small for windows of {size}")
-        counts.append(count)
-        overhangs.append(max((count - 1) * step + reach - length - pad, 0))
-    return _Windows(size, stride, padding, dilation, tuple(counts), tuple(overhangs))
+    if any(pad > k // 2 for pad, k in zip(padding, size)):
+        raise jd.ArgumentError(f"`padding` {padding} is more than half of `kernel_size` {size}")
+    if 0 in x.shape[-rank:]:
+        raise jd.ShapeError(f"`self` {x.shape} is too small for windows of {size}")
+    return slide("`self`", x.shape[-rank:], size, stride, padding, dilation, ceil_mode=ceil_mode)
 
 
 def _planes(x: Array, rank: int) -> Array:
@@ -77,27 +50,19 @@ def _max_with_indices(x: Array, *window: Any, rank: int) -> tuple[Array, Array]:
     planes, lowest = _planes(x, rank), limits(x.dtype)[0]
     positions = lax.broadcasted_iota(np.int32, planes.shape, planes.ndim - 1).reshape(x.shape)
     start = lowest, np.int32(np.iinfo(np.int32).max)
-    _, where = windows.reduce((lax.stop_gradient(x), positions), start, _winner)
+    _, where = windows.reduce((lax.stop_gradient(x), positions), start, _winner, x.ndim - rank, 0)
     # Gathering gives each window's gradient to its winner alone.
     values = jnp.take_along_axis(planes, _planes(where, rank), -1, fill_value=lowest.item())
     return values.reshape(where.shape), as_index(where)
 
 
-def _max_pool2d(x: Array, *window: Any) -> Array:
-    windows = _windows(x, 2, *window)
-    geometry = windows.size, windows.stride, windows.padding, windows.dilation
-    pooled = jd.ops.nn.max_pool2d(jnp.moveaxis(x, -3, -1), *geometry, window[-1])
-    return jnp.moveaxis(pooled, -1, -3)
-
-
-def _max_pool1d(x: Array, *window: Any) -> Array:
-    w = _windows(x, 1, *window)
-    rows = (1, *w.size), (1, *w.stride), (0, *w.padding), (1, *w.dilation)
-    return jd.ops.aten.max_pool2d(x[..., None, :], *rows, window[-1])[..., 0, :]
-
-
-def _max_pool3d(x: Array, *window: Any) -> Array:
-    return jd.ops.aten.max_pool3d_with_indices(x, *window)[0]
+def _max_pool(x: Array, *window: Any, rank: int) -> Array:
+    """With the channels last, as the convolutions around it have them: the transposes cancel."""
+    w = _windows(x, rank, *window)
+    pooled = jd.ops.nn.max_pool(
+        jnp.moveaxis(x, -rank - 1, -1), w.size, w.stride, w.flat_padding, w.dilation
+    )
+    return jnp.moveaxis(pooled, -1, -rank - 1)
 
 
 def _window_arguments(rank: int) -> str:
@@ -111,8 +76,10 @@ def _max_schema(name: str, rank: int, results: str) -> str:
     return f"aten::max_pool{rank}d{name}({arguments}) -> {results}"
 
 
-for _rank, _pool in ((1, _max_pool1d), (2, _max_pool2d), (3, _max_pool3d)):
-    jd.op(_max_schema("", _rank, "Tensor"), composite=True)(_pool)
+for _rank in (1, 2, 3):
+    jd.op(_max_schema("", _rank, "Tensor"), composite=True)(
+        functools.partial(_max_pool, rank=_rank)
+    )
 for _rank in (2, 3):
     jd.op(_max_schema("_with_indices", _rank, "(Tensor, Tensor)"))(
         functools.partial(_max_with_indices, rank=_rank)
@@ -125,7 +92,7 @@ for _rank in (2, 3):
 )
 def max_pool2d_backward(grad: Array, x: Array, *window_and_indices: Any) -> Array:
     *window, indices = window_and_indices
-    shape = x.shape[:-2] + _windows(x, 2, *window).count
+    shape = x.shape[:-2] + _windows(x, 2, *window).output
     require_shape("grad_output", grad, shape)
     require_shape("indices", indices, shape)
     zeros = _planes(jnp.zeros_like(x), 2)
@@ -148,9 +115,9 @@ def _average(
     if divisor == 0:
         raise jd.ArgumentError("`divisor_override` must not be zero")
     w, wide = _windows(x, rank, size, stride, padding, [1], ceil_mode), widen(x)
-    total = w.reduce(wide, wide.dtype.type(0), lax.add)
+    total = w.reduce(wide, wide.dtype.type(0), lax.add, x.ndim - rank, 0)
     extents = []
-    for length, k, step, pad, count in zip(x.shape[-rank:], w.size, w.stride, w.padding, w.count):
+    for length, k, step, (pad, _), count in zip(w.image, w.size, w.stride, w.padding, w.output):
         starts, margin = np.arange(count) * step - pad, pad * count_padding
         extents.append(np.minimum(starts + k, length + margin) - np.maximum(starts, -margin))
     divisors = divisor or functools.reduce(np.multiply.outer, extents)

@@ -2,8 +2,8 @@
 
 from . import (  # noqa: F401
     attention,
+    convolution,
     cross_entropy,
-    depthwise,
     embedding,
     fused,
     nms,

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
 
 import jdispatch as jd
+
+from ..windows import sides_of
 
 aten = jd.ops.aten
 
@@ -67,14 +69,12 @@ def pads(algorithm: str, paddings: Ints, sizes: Ints, window: Ints, strides: Int
     if one_of("padding_algorithm", algorithm, "EXPLICIT", "SAME", "VALID") == "VALID":
         return (0, 0), (0, 0)
     if algorithm == "SAME":
-        totals = [max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(sizes, window, strides)]
-        return tuple((total // 2, total - total // 2) for total in totals)
+        return tuple(lax.padtype_to_pads(sizes, window, strides, "SAME"))
     if len(paddings) not in (2, 4) or not all(0 <= side <= MAX_SIDE for side in paddings):
         raise jd.ArgumentError(
             f"`paddings` is {list(paddings)}, but must be 2 or 4 integers, from 0 to {MAX_SIDE}"
         )
-    sides = paddings if len(paddings) == 4 else [side for side in paddings for _ in range(2)]
-    return (sides[0], sides[1]), (sides[2], sides[3])
+    return sides_of("`paddings`", paddings, 2)
 
 
 def pad(images: Array, amounts: Pads, value: float = 0) -> Array:

@@ -6,9 +6,9 @@ from jax import Array
 
 import jdispatch as jd
 
+from ..windows import Window
 from ._common import (
     Ints,
-    Pads,
     aten,
     channels_first,
     channels_last,
@@ -54,19 +54,23 @@ def pool2d(
 
     window, strides = positive_pair("ksize", ksize), positive_pair("strides", strides)
     amounts = pads(padding_algorithm, paddings, x.shape[1:3], window, strides)
-    exact, counts = [], []
-    for size, length, stride, (before, after) in zip(x.shape[1:3], window, strides, amounts):
-        windows = (size + before + after - length + ceil_mode * (stride - 1)) // stride + 1
-        if windows < 1:
-            raise jd.ShapeError(f"`ksize` {list(ksize)} exceeds images of {list(x.shape[1:3])}")
-        starts = np.arange(windows) * stride - before
-        exact.append((before, int(starts[-1]) + length - size))
+    # Unlike PyTorch, Paddle keeps a last window that starts after the image.
+    spare = tuple((a, b + ceil_mode * (step - 1)) for (a, b), step in zip(amounts, strides))
+    w = Window(x.shape[1:3], window, strides, spare, (1, 1), (1, 1))
+    if min(w.output) < 1:
+        raise jd.ShapeError(f"`ksize` {list(ksize)} exceeds images of {list(x.shape[1:3])}")
+    w = w.with_output(w.output)
+    if not average:
+        return in_format(_window_maxima(x, w), data_format)
+    counts = []
+    for size, length, stride, (before, _), count in zip(
+        w.image, window, strides, amounts, w.output
+    ):
+        starts = np.arange(count) * stride - before
         # Where the padding counts, Paddle takes that before the image for that after it.
         low, high = (0, size) if exclusive else (-before, size + before)
         counts.append(np.minimum(starts + length, high) - np.maximum(starts, low))
-    if not average:
-        return in_format(_window_maxima(x, window, strides, tuple(exact)), data_format)
-    sums = _window_sums(pad(x, tuple(exact)), window, strides)
+    sums = _window_sums(pad(x, w.padding), window, strides)
     return in_format(aten.div(sums, np.outer(*counts)[..., None].astype(x.dtype)), data_format)
 
 
@@ -78,13 +82,8 @@ def _window_sums(x: Array, window: Ints, strides: Ints) -> Array:
     return channels_last(aten.avg_pool2d(channels_first(x), window, strides, divisor_override=1))
 
 
-def _window_maxima(x: Array, window: Ints, strides: Ints, amounts: Pads) -> Array:
-    if all(after <= before <= length // 2 for (before, after), length in zip(amounts, window)):
-        # Even padding gives the same windows, and perhaps some more, without a padded copy.
-        rows, columns = (
-            (size + sum(amount) - length) // stride + 1
-            for size, amount, length, stride in zip(x.shape[1:3], amounts, window, strides)
-        )
-        before = [amount[0] for amount in amounts]
-        return jd.ops.nn.max_pool2d(x, window, strides, before)[:, :rows, :columns]
-    return jd.ops.nn.max_pool2d(pad(x, amounts, float(jnp.finfo(x.dtype).min)), window, strides)
+def _window_maxima(x: Array, w: Window) -> Array:
+    if all(side < length for sides, length in zip(w.padding, w.size) for side in sides):
+        return jd.ops.nn.max_pool2d(x, w.size, w.stride, [max(side, 0) for side in w.flat_padding])
+    # A window that lies wholly on the padding gives Paddle's lowest number, which is finite.
+    return jd.ops.nn.max_pool2d(pad(x, w.padding, float(jnp.finfo(x.dtype).min)), w.size, w.stride)

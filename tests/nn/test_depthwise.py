@@ -23,18 +23,14 @@ from vision_samples import (
 
 import jdispatch as jd
 
-OPERATORS = (
-    nn.depthwise_conv2d,
-    nn.depthwise_conv2d_input_backward,
-    nn.depthwise_conv2d_weight_backward,
-)
 # Every other type of argument would cost the Numba kernels another compilation.
 SAME = functools.partial(nn.depthwise_conv2d, padding=(1, 1, 1, 1))
 needs_numba = pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="needs Numba")
 
 
 def using(kernel, fn):
-    return pinned(dict.fromkeys(OPERATORS, kernel), fn)
+    backward = "by_pixels" if kernel == "tiles" else kernel
+    return pinned({nn.conv3d: kernel, nn.conv3d_weight_backward: backward}, fn)
 
 
 @np.errstate(invalid="ignore")
@@ -72,9 +68,9 @@ def random_call(seed, taps, column_stride, column_dilation, dtype):
 @pytest.mark.parametrize(
     ("kernel", "calls", "columns"),
     [
-        ("default", 1, (2, 3, 2, "float32")),
-        pytest.param("strips", 4, (3, 1, 1, "float32"), marks=needs_numba),
-        pytest.param("strips", 4, (4, 3, 2, "float64"), marks=needs_numba),
+        ("shifted", 1, (2, 3, 2, "float32")),
+        pytest.param("tiles", 3, (3, 1, 1, "float32"), marks=needs_numba),
+        pytest.param("tiles", 2, (4, 3, 2, "float32"), marks=needs_numba),
     ],
 )
 def test_kernels_agree_with_a_loop(kernel, calls, columns):
@@ -89,7 +85,7 @@ def test_a_large_window_is_looped_over():
     rng = np.random.default_rng(0)
     arguments = [integers(rng, s) for s in ((1, 3, 3, 2), (1, 11, 12, 2), (9, 9, 2), (2,))]
     settings = {"stride": (1, 2), "padding": (0, 0, 1, 0), "dilation": (1, 1)}
-    fn = using("default", with_gradients(functools.partial(nn.depthwise_conv2d, **settings)))
+    fn = using("shifted", with_gradients(functools.partial(nn.depthwise_conv2d, **settings)))
     assert_equal(fn(*arguments), by_pixels(*arguments, **settings))
     assert "stablehlo.while" in fn.lower(*arguments).as_text()
 
@@ -163,10 +159,10 @@ def test_other_devices_get_xlas_convolution():
     [
         ((3, 3, 5), {}, jd.ShapeError, "5 filters, which is no multiple of the 4 channels"),
         ((7, 3, 4), {}, jd.ShapeError, "spans 7 rows, but the padded image has 6"),
-        ((0, 3, 4), {}, jd.ArgumentError, "`kernel_size` must be one or two positive ints"),
+        ((0, 3, 4), {}, jd.ArgumentError, "`kernel_size` must be one int or one for each"),
         ((3, 3, 4), {"stride": 0}, jd.ArgumentError, "`stride` must be"),
         ((3, 3, 4), {"dilation": (1, 1, 1)}, jd.ArgumentError, "`dilation` must be"),
-        ((3, 3, 4), {"padding": -1}, jd.ArgumentError, "none of them negative"),
+        ((3, 3, 4), {"padding": -1}, jd.ArgumentError, "must not be negative"),
     ],
 )
 def test_bad_arguments(weight, settings, error, text):
@@ -174,9 +170,18 @@ def test_bad_arguments(weight, settings, error, text):
         nn.depthwise_conv2d(np.ones((6, 6, 4)), np.ones(weight), **settings)
 
 
+def test_the_backward_operators_give_the_gradients():
+    rng = np.random.default_rng(0)
+    grad, x, w, bias = (integers(rng, s) for s in ((2, 3, 7, 4), (2, 6, 7, 4), (3, 3, 4), (4,)))
+    settings = {"stride": (2, 1), "padding": (1, 1, 1, 1), "dilation": (1, 1)}
+    dx = nn.depthwise_conv2d_input_backward(grad, w, (6, 7), **settings)
+    dw, dbias = nn.depthwise_conv2d_weight_backward(grad, x, 3, **settings)
+    assert_equal((dx, dw, dbias), by_pixels(grad, x, w, bias, **settings)[1:])
+
+
 def test_a_gradient_of_the_wrong_size_is_refused():
     with pytest.raises(jd.ShapeError, match=r"`grad` has \(5, 5\) pixels"):
-        OPERATORS[1](np.ones((5, 5, 4)), np.ones((3, 3, 4)), (6, 6), 1, 0, 1)
+        nn.depthwise_conv2d_input_backward(np.ones((5, 5, 4)), np.ones((3, 3, 4)), (6, 6), 1, 0, 1)
 
 
 def test_opcheck():

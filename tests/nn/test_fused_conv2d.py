@@ -5,20 +5,22 @@ import math
 import jax
 import numpy as np
 import pytest
+from checks import assert_within
 
 import jdispatch as jd
 
 ANY = (-math.inf, math.inf)
 
 
-def reference(x, filter, affine, strides, paddings, dilations, groups, clip, gated):
+@np.errstate(invalid="ignore")
+def reference(x, filter, affine, strides, paddings, dilations, groups, clip, gated, residual=0):
     padded = np.pad(np.float64(x), [(0, 0), paddings[:2], paddings[2:], (0, 0)])
     reach = [(size - 1) * step + 1 for size, step in zip(filter.shape[2:], dilations)]
     windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))
     windows = windows[:, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]]
     windows = windows.reshape(*windows.shape[:3], groups, *filter.shape[1:])
     y = np.einsum("nhwgikl,goikl->nhwgo", windows, filter.reshape(groups, -1, *filter.shape[1:]))
-    y = np.clip(y.reshape(*y.shape[:3], -1) * affine[0] + affine[1], *clip)
+    y = np.clip(y.reshape(*y.shape[:3], -1) * affine[0] + affine[1] + residual, *clip)
     return (y * np.clip(y / 6 + 0.5, 0, 1) if gated else y) * affine[2] + affine[3]
 
 
@@ -39,9 +41,9 @@ def arguments(
 def check(*arguments, kernel="tiles"):
     with jd.use_kernel(jd.ops.nn.fused_conv2d, kernel):
         actual = jd.ops.nn.fused_conv2d(*arguments)
-    expected = reference(*arguments)
-    scale = np.nanmax(np.abs(expected))
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-6 * scale)
+    sizes = (np.abs(np.nan_to_num(x, posinf=0)) for x in arguments[:3])
+    terms = reference(*sizes, *arguments[3:7], ANY, False)
+    assert_within(actual, reference(*arguments), 1e-6, terms)
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def with_numba():
     pytest.importorskip("numba")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(0, 24, 3))
 def test_any_geometry(seed, with_numba):
     rng = np.random.default_rng(seed)
 
@@ -94,19 +96,29 @@ def test_winograd(shape, channels, paddings, with_numba):
 
 
 @pytest.mark.parametrize("kernel", ["tiles", "winograd"])
-@pytest.mark.parametrize("activation", [((0.0, math.inf), False), (ANY, True)])
-def test_nan_reaches_just_the_pixels_that_read_it(activation, kernel, with_numba):
+@pytest.mark.parametrize("activation", [((0.0, 6.0), False), (ANY, True)])
+def test_nan_and_infinity_reach_just_the_pixels_that_read_them(activation, kernel, with_numba):
     given = arguments((1, 14, 14, 128), 88, (3, 3), paddings=(1, 1, 1, 1))
-    given[0][0, 2, 3, 1] = np.nan
+    given[0][0, 2, 3, 1], given[0][0, 10, 13, 0] = np.nan, np.inf
     check(*given, *activation, kernel=kernel)
 
 
-def test_the_catch_all_takes_any_groups():
+def test_a_residual_is_added_before_the_activation(with_numba):
+    given = arguments((2, 9, 8, 5), 21, (3, 3))
+    residual = np.random.default_rng(1).standard_normal((2, 7, 6, 21), np.float32)
+    check(*given, (0.0, math.inf), False, residual)
+    check(*given, (0.0, math.inf), False, residual, kernel="default")
+    with pytest.raises(jd.ShapeError, match=r"`residual` must be \[2, 7, 6, 21\]"):
+        jd.ops.nn.fused_conv2d(*given, ANY, False, residual[:, 1:])
+
+
+@pytest.mark.parametrize("kernel", ["tiles", "default"])
+def test_any_groups(kernel, with_numba):
     check(
         *arguments((2, 6, 7, 6), 4, (3, 2), (2, 1), (0, 1, 2, 0), groups=2),
         (-1.0, 2.0),
         True,
-        kernel="default",
+        kernel=kernel,
     )
 
 

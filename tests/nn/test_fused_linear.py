@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 import pytest
+from checks import assert_within
 
 import jdispatch as jd
 
@@ -26,10 +27,10 @@ def check(x, weight, affine, residual, transposed, clip, gated, kernel="tiles"):
         actual = jd.ops.nn.fused_linear(x, weight, affine, residual, transposed, clip, gated)
     y = np.float64(x) @ (weight.T if transposed else weight) * affine[0] + affine[1]
     y = y if residual is None else y + residual
-    scale = np.nanmax(np.abs(y))
+    terms = np.abs(x) @ np.abs(weight.T if transposed else weight) * np.abs(affine[0]) + 1
     y = np.clip(y, *clip)
     expected = (y * np.clip(y / 6 + 0.5, 0, 1) if gated else y) * affine[2] + affine[3]
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-6 * scale)
+    assert_within(actual, expected, 1e-6, np.nan_to_num(terms * np.abs(affine[2])) + 1)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -54,6 +55,12 @@ def test_nan_stays_in_its_row_and_its_channel(kernel, residual):
     given = arguments((50,), 128, 100, True, residual)
     given[0][49, 3] = given[1][99, 127] = np.nan
     check(*given, (0.0, 6.0), False, kernel)
+
+
+@pytest.mark.parametrize("kernel", ["tiles", "default"])
+def test_a_long_sum_of_one_sign_stays_accurate(kernel):
+    x, weight, *others = arguments((16,), 200_000, 3, True)
+    check(x + np.float32(100), weight + np.float32(3), *others, ANY, False, kernel)
 
 
 def test_it_passes_opcheck():

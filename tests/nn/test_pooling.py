@@ -1,4 +1,4 @@
-"""`nn::max_pool2d` against a loop over pixels and against PyTorch."""
+"""Max pooling against a loop over pixels and against PyTorch."""
 
 import functools
 import importlib.util
@@ -28,7 +28,7 @@ needs_numba = pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="
 
 
 def using(kernel, fn):
-    return pinned({nn.max_pool2d: kernel, nn.max_pool2d_backward: kernel}, fn)
+    return pinned({nn.max_pool3d: kernel, nn.max_pool3d_backward: kernel}, fn)
 
 
 @np.errstate(invalid="ignore")
@@ -48,7 +48,7 @@ def by_pixels(grad, x, kernel_size, **settings):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    ("kernel", "calls"), [("default", 1), pytest.param("channels", 7, marks=needs_numba)]
+    ("kernel", "calls"), [("default", 1), pytest.param("segments", 6, marks=needs_numba)]
 )
 def test_kernels_agree_with_a_loop(kernel, calls, dtype):
     for seed in range(2, 2 + calls):
@@ -57,7 +57,7 @@ def test_kernels_agree_with_a_loop(kernel, calls, dtype):
         limits["padding"] = 0, 4, 4
         settings = {name: tuple(rng.integers(*limit).tolist()) for name, limit in limits.items()}
         pool = functools.partial(nn.max_pool2d, **settings, ceil_mode=seed % 2 == 1)
-        shape = (4, *rng.integers(9, 15, 2), [5, 16, 21, 40][seed % 4])
+        shape = (4, *rng.integers(9, 15, 2), [5, 16, 21, 40, 1][seed % 5])
         with precision(dtype):
             x = strewn(rng, shape, dtype, share=[0.02, 0.5, 1][seed % 3])
             x[0] = np.where(np.isnan(x[0]) | (x[0] > 0), -np.inf, x[0])
@@ -89,6 +89,24 @@ def test_matches_pytorch(settings):
     expected = y.detach().numpy(), torch.autograd.grad(y, tensor, torch.tensor(grad))[0].numpy()
     fn = using("default", with_gradients(lambda x: nn.max_pool2d(x, *settings)))
     assert_equal(fn(grad, x), expected)
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("shape", [(2, 3, 700), (2, 5, 7, 6, 9)])
+def test_other_ranks_match_pytorch(shape, channels_first):
+    torch, rank, rng = pytest.importorskip("torch"), len(shape) - 2, np.random.default_rng(0)
+    x, settings = flushed(strewn(rng, shape)), ((3,) * rank, 2, 1, 1, True)
+    tensor = torch.tensor(x, requires_grad=True)
+    y = getattr(torch.nn.functional, f"max_pool{rank}d")(tensor, *settings)
+    grad = integers(rng, y.shape)
+    expected = y.detach().numpy(), torch.autograd.grad(y, tensor, torch.tensor(grad))[0].numpy()
+
+    def pool(x):
+        if channels_first:
+            return nn.max_pool(x, *settings, channels_first=True)
+        return jnp.moveaxis(nn.max_pool(jnp.moveaxis(x, 1, -1), *settings), -1, 1)
+
+    assert_equal(jax.jit(with_gradients(pool))(grad, x), expected)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "bfloat16", "float8_e4m3fn"])
@@ -129,6 +147,8 @@ def test_empty_and_tiny(shape):
 def test_bad_arguments():
     with pytest.raises(jd.ShapeError, match="spans 5 columns, but the padded image has 4"):
         nn.max_pool2d(np.ones((8, 4, 2)), 3, dilation=2)
+    with pytest.raises(jd.ShapeError, match="a size for each of 1 to 3 dimensions"):
+        nn.max_pool(np.ones((8, 4)), (2, 2))
     with pytest.raises(jd.ArgumentError, match="`stride` must be"):
         nn.max_pool2d(np.ones((8, 4, 2)), 2, [])
     with pytest.raises(jd.ShapeError, match=r"`grad` has \(3, 3\) pixels"):

@@ -15,25 +15,33 @@ import numpy as np
 import jdispatch as jd
 from jdispatch.simd import (
     LANES,
-    VECTOR_BYTES,
+    aligned_empty,
     any_lane,
+    exp,
     first_lanes,
     fma,
     lane_numbers,
     load,
     load_first,
+    never_inline,
     share,
     splat,
     store,
     store_first,
+    transpose,
     where,
 )
 
-from ..shared.cpu_rows import exp_nonpositive
-from ..shared.tiles import DEPTH, TILE_ROWS, Matrix, multiply, never_inline, transpose
+from ..shared.products import Shape, multiply
+from ..shared.tile import PANEL
 from .traced import MASKED_LOGIT
 
 STRIP = 2 * LANES
+# So many terms are summed in registers. Their operands stay in the first-level cache.
+DEPTH = 64
+
+Matrix = tuple[np.ndarray, int, int]
+"""A flat array, the position of the first element, and the distance between rows."""
 
 
 class Problem(NamedTuple):
@@ -66,11 +74,23 @@ def _round_up(size: int, step: int) -> int:
 
 @jd.numba_helper
 def _scratch(rows: int, columns: int) -> np.ndarray:
-    """Room for a matrix and the rest of its last tile, from the start of a cache line."""
-    size = _round_up(rows, LANES) * columns
-    memory = np.empty(size + LANES, np.float32)
-    skip = -np.intp(memory.ctypes.data) % VECTOR_BYTES // 4
-    return memory[skip : skip + size]
+    return aligned_empty(rows * columns, np.float32)
+
+
+@jd.numba_helper(inline=True)
+def _multiply(
+    out: Matrix, a: Matrix, b: Matrix, shape: tuple[int, int, int], flip: bool, add: bool
+) -> None:
+    """Sets `out` to `a @ b`, or to `a.T @ b` if `flip`, or adds that to it.
+
+    `shape` gives the rows, the columns and the length of the sums. The columns are rounded up to
+    whole vectors.
+    """
+    down, along = (1, a[2]) if flip else (a[2], 1)
+    size = Shape(shape[0], _round_up(shape[1], LANES), 1, shape[2], DEPTH, (down, out[2]))
+    multiply(
+        out[:2], (a[0], a[1], along), (b[0], b[1], b[2], PANEL), None, None, size, add, None, None
+    )
 
 
 @jd.numba_helper
@@ -136,12 +156,12 @@ def _spread(out: np.ndarray, array: np.ndarray, plane: int, p: Problem, strip: S
 
 @jd.numba_helper
 def _reach(matrix: np.ndarray, keys: int, strip: Strip) -> int:
-    """How many of `keys` are left without the last tiles, whose entries in `matrix` are all 0."""
-    for key in range(keys - 1, TILE_ROWS - 1, -1):
+    """How many of `keys` are left without the last ones, whose entries in `matrix` are all 0."""
+    for key in range(keys - 1, 0, -1):
         for lane in range(0, strip.size, LANES):
             if any_lane(load_first(matrix, key * STRIP + lane, strip.size - lane, 0) != 0):
-                return min(keys, _round_up(key + 1, TILE_ROWS))
-    return min(keys, TILE_ROWS)
+                return key + 1
+    return min(keys, 1)
 
 
 @jd.numba_helper(inline=True)
@@ -178,7 +198,7 @@ def _softmax(
         for start in range(0, keys, DEPTH):  # Sums of sums stay accurate on long rows.
             part = splat(weights, 0)
             for at in range(start * STRIP + lane, min(start + DEPTH, keys) * STRIP, STRIP):
-                weight = exp_nonpositive(load(weights, at) - peak)
+                weight = exp(load(weights, at) - peak)
                 store(weights, at, weight)
                 part += weight
             total += part
@@ -201,18 +221,15 @@ def _weigh(
     strip: Strip,
     may_skip: bool,
 ) -> int:
-    """Fills `weights[key, query]`, and returns how many keys count.
-
-    They are all the keys or whole tiles of them, since a product writes the rest of its last tile.
-    """
+    """Fills `weights[key, query]`, and returns how many keys count."""
     seen = p.s
     if may_skip and p.is_causal:
-        seen = min(seen, _round_up(strip.first + strip.size, TILE_ROWS))
+        seen = min(seen, strip.first + strip.size)
     if may_skip and len(visible):
         seen = _reach(visible, seen, strip)
     while True:
         shape = seen, strip.size, p.h
-        multiply((weights, 0, STRIP), (keys, 0, p.width), (queries, 0, STRIP), shape, False, False)
+        _multiply((weights, 0, STRIP), (keys, 0, p.width), (queries, 0, STRIP), shape, False, False)
         if _softmax(weights, biases, visible, seen, p, strip) and may_skip:
             return _reach(weights, seen, strip)
         if seen == p.s:
@@ -227,7 +244,7 @@ def _mix(
 ) -> None:  # fmt: skip
     """Sets `out` to each query's weighted sum of `rows`, by way of the scratch array `mixed`."""
     shape = p.h, strip.size, seen
-    multiply((mixed, 0, STRIP), (rows, 0, p.width), (weights, 0, STRIP), shape, True, False)
+    _multiply((mixed, 0, STRIP), (rows, 0, p.width), (weights, 0, STRIP), shape, True, False)
     transpose(out, (mixed, 0, STRIP), p.h, strip.size)
 
 
@@ -334,18 +351,18 @@ def backward(
             transpose((columns, 0, STRIP), queries, strip.size, p.h)
             seen = _weigh(weights, keys, columns, biases, visible, p, strip, may_skip)
             over_queries, over_features = (seen, p.h, strip.size), (seen, strip.size, p.h)
-            multiply((dvalues, 0, p.width), (weights, 0, STRIP), grads, over_queries, False, True)
+            _multiply((dvalues, 0, p.width), (weights, 0, STRIP), grads, over_queries, False, True)
 
             transpose((columns, 0, STRIP), grads, strip.size, p.h)
             slope = slopes, 0, STRIP
-            multiply(slope, (values, 0, p.width), (columns, 0, STRIP), over_features, False, False)
+            _multiply(slope, (values, 0, p.width), (columns, 0, STRIP), over_features, False, False)
             _softmax_backward(slopes, weights, visible, seen, p, strip)
             if bias_keys:
                 slopes[seen * STRIP :] = 0
                 transpose((dbias.ravel(), (head * p.t + first) * p.s, p.s), slope, p.s, strip.size)
             for at in range(0, seen * STRIP, LANES):
                 store(slopes, at, load(slopes, at) * p.scale)
-            multiply((dkeys, 0, p.width), slope, queries, over_queries, False, True)
+            _multiply((dkeys, 0, p.width), slope, queries, over_queries, False, True)
             _mix(query_rows(dquery, p, strip), columns, slopes, keys, seen, p, strip)
         _copy(key_rows(dkey, p, whole), (dkeys, 0, p.width), p.s, p.h)
         _copy(key_rows(dvalue, p, whole), (dvalues, 0, p.width), p.s, p.h)

@@ -6,8 +6,7 @@ import jdispatch as jd
 from jdispatch.simd import LANES, fma, load_first, prefetch, share, splat, store_first, sum_lanes
 
 from ..shared.cpu_rows import exponentiate
-from ..shared.tiles import DEPTH
-from .cpu import Strip, describe, find_plane, key_rows, query_rows
+from .cpu import DEPTH, Strip, describe, find_plane, key_rows, query_rows
 from .traced import MASKED_LOGIT
 
 # The processor does not foresee reads that skip the other heads, so keys are asked for early.

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from jdispatch.simd import LANES, load, share, splat
+from jdispatch.simd import LANES, load, share, should_stream, splat, use_huge_pages, write
 
-from ..shared.cpu_rows import exponentiate, should_stream, write
-from ..shared.memory import use_huge_pages
+from ..shared.cpu_rows import exponentiate
 
 
 def forward(

@@ -4,31 +4,26 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 import jdispatch as jd
 from jdispatch.simd import (
     LANES,
-    Vector,
-    emit_indices,
-    emit_load_first,
-    emit_store_first,
     first_lanes,
     fma,
     lanes,
+    load_first,
     load_masked,
     maximum,
+    never_inline,
     prefetch,
     share,
     splat,
+    store_first,
     store_masked,
     sum_lanes,
+    use_huge_pages,
     where,
 )
-
-from ..shared.memory import use_huge_pages
-from ..shared.tiles import never_inline
 
 # Rows are fetched this many entries before their turn, so that many are on their way at once.
 AHEAD = 16
@@ -86,47 +81,9 @@ def _scale(scales: np.ndarray | None, entry: int) -> Any:
     return 1 if scales is None else scales.flat[entry]
 
 
-def _row_access(count: int) -> tuple[Any, Any, Any]:
-    """`splat`, `load` and `store` for `count` elements, in as many registers as they take."""
-    padded = 1 << (count - 1).bit_length()  # LLVM takes a vector of another length apart.
-
-    def address(context: Any, builder: Any, array: Any, values: Any) -> Any:
-        data = context.make_array(array)(context, builder, values[0]).data
-        vector = context.get_value_type(Vector(array.dtype, padded))
-        return builder.bitcast(builder.gep(data, [values[1]]), vector.as_pointer())
-
-    @intrinsic
-    def splat_row(typing: Any, like: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            empty = context.get_value_type(signature.return_type)(None)
-            first = builder.insert_element(empty, values[1], context.get_constant(types.int32, 0))
-            return builder.shuffle_vector(first, empty, emit_indices([0] * padded))
-
-        return Vector(like.dtype, padded)(like, like.dtype), generate
-
-    @intrinsic
-    def load_row(typing: Any, array: Any, position: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            start = address(context, builder, array, values)
-            zero = context.get_value_type(signature.return_type)(None)
-            return emit_load_first(builder, start, values[1].type(count), zero)
-
-        return Vector(array.dtype, padded)(array, types.intp), generate
-
-    @intrinsic
-    def store_row(typing: Any, array: Any, position: Any, row: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            start = address(context, builder, array, values)
-            emit_store_first(builder, start, values[1].type(count), values[2])
-
-        return types.none(array, types.intp, row), generate
-
-    return splat_row, load_row, store_row
-
-
 def forward(span: int, is_max: bool, is_mean: bool) -> Callable[..., None]:
     """A kernel that keeps `span` columns, at most the table's width, in registers for a bag."""
-    splat_row, load_row, store_row = _row_access(span)
+    padded = 1 << (span - 1).bit_length()
     identity = -np.inf if is_max else 0.0
     # Far enough ahead for many cache lines to be on their way at once.
     ahead = min(max(2048 // span, 6), 32)
@@ -150,8 +107,8 @@ def forward(span: int, is_max: bool, is_mean: bool) -> Callable[..., None]:
         for bag in range(first, last):
             for unaligned in range(0, width, span):
                 column = min(unaligned, width - span)  # The last span overlaps the one before.
-                zero, count = splat_row(out, 0), 0
-                part, total = splat_row(out, identity), zero
+                zero, count = splat(out, 0, padded), 0
+                part, total = splat(out, identity, padded), zero
                 for entry in range(bounds[bag - first, 0], bounds[bag - first, 1]):
                     soon = indices[np.uint64(min(entry + ahead, indices.size - 1))] * width + column
                     for line in range(0, span, lanes(weight)):
@@ -161,7 +118,10 @@ def forward(span: int, is_max: bool, is_mean: bool) -> Callable[..., None]:
                     index = indices[np.uint64(entry)]
                     if not _counts(index, rows, padding):
                         continue
-                    row, count = load_row(weight, index * width + column), count + 1
+                    row, count = (
+                        load_first(weight, index * width + column, span, 0, padded),
+                        count + 1,
+                    )
                     if is_max:
                         part = maximum(part, row)
                         continue
@@ -175,7 +135,7 @@ def forward(span: int, is_max: bool, is_mean: bool) -> Callable[..., None]:
                     part += total
                 if is_mean:
                     part = part / max(count, 1)
-                store_row(out, bag * width + column, part if count else zero)
+                store_first(out, bag * width + column, span, part if count else zero)
 
     return kernel
 

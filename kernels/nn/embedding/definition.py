@@ -11,8 +11,7 @@ from jax import lax
 import jdispatch as jd
 from jdispatch.simd import task_count
 
-from ..shared.rows import have_one_dtype, widened
-from ..shared.window import FLOATS, larger
+from ..shared.rows import FLOATS, have_one_dtype, larger, widened
 
 Array = jax.Array
 _NAME = "nn::embedding_bag"

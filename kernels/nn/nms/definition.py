@@ -10,8 +10,7 @@ from jax import lax
 
 import jdispatch as jd
 
-from ..shared.rows import widened
-from ..shared.window import FLOATS
+from ..shared.rows import FLOATS, widened
 
 Array = jax.Array
 _FLOPS_A_PAIR = 13

@@ -5,10 +5,21 @@ from typing import Any
 import numpy as np
 
 import jdispatch as jd
-from jdispatch.simd import fma, lanes, load_first, prefetch, share, splat, store_first, sum_lanes
+from jdispatch.simd import (
+    fma,
+    lanes,
+    load_first,
+    prefetch,
+    share,
+    should_stream,
+    splat,
+    store_first,
+    sum_lanes,
+    use_huge_pages,
+    write,
+)
 
-from ..shared.cpu_rows import RUN, should_stream, write
-from ..shared.memory import use_huge_pages
+from ..shared.cpu_rows import RUN
 
 # The weight gradients of so many rows are added up apart, for accuracy.
 ROWS_A_RUN = 128

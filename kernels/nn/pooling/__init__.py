@@ -1,3 +1,3 @@
-"""`nn::max_pool2d`."""
+"""Max pooling in one to three dimensions."""
 
-from . import definition  # noqa: F401
+from . import definition, interface  # noqa: F401

@@ -1,192 +1,233 @@
-"""Numba kernels of `nn::max_pool2d`. Lanes are channels; tasks share the rows of a whole batch."""
+"""The Numba kernels of max pooling.
+
+They take a segment of a row of windows at a time. Lanes are channels. Where those are few, a
+segment is swept instead: every place is pooled as if the stride were 1, and some are picked.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 
 import jdispatch as jd
-from jdispatch.simd import first_lanes, lanes, load_masked, share, splat, store, store_masked, where
+from jdispatch.simd import (
+    any_lane,
+    as_bits,
+    bitcast,
+    fma,
+    integer_dtype,
+    lane_numbers,
+    lanes,
+    load_first,
+    maximum,
+    never_inline,
+    share,
+    splat,
+    store,
+    store_first,
+    use_huge_pages,
+    where,
+)
 
-from ..shared.memory import read_ahead, use_huge_pages
-from ..shared.window import Ints, axis_setting
+from ..shared.regions import (
+    FOLDED,
+    Regions,
+    cut,
+    for_images,
+    list_positions,
+    list_taps,
+    own,
+    select,
+)
 
-# Up to here, adding a whole vector to every pixel of a window beats adding each lane to its winner.
-FEW_TAPS = 12
+# A segment has about this many results, and so many segments are listed at a time.
+SEGMENT, CHUNK = 512, 64
+# The offset of a tap that lies on the padding. It stays negative when a lane's number is added.
+PADDING = -(1 << 30)
 
 
-@intrinsic
-def _common_bits(typing: Any, a: Any, b: Any) -> Any:
-    """The bitwise and of two floating-point vectors."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        bits = ir.VectorType(ir.IntType(a.dtype.bitwidth), a.count)
-        common = builder.and_(*(builder.bitcast(value, bits) for value in values))
-        return builder.bitcast(common, values[0].type)
-
-    return a(a, a), generate
+class Plan(NamedTuple):
+    regions: Regions
+    channels: int
+    step: int
+    """From one window to the next in a row."""
+    sweeps: bool
+    places: np.ndarray
+    """Where each of a segment's results lies among the lanes that are worked out."""
+    room: int
+    """For those lanes."""
+    source_size: int
+    target_size: int
+    """These two are of one image."""
+    taps: np.ndarray
+    segments: np.ndarray
+    """These two are room for lists."""
 
 
 @jd.numba_helper
-def _covered(positions: int, taps: int, size: int, setting: tuple[int, int, int]) -> np.ndarray:
-    """For each position of the window along an axis: the first pixel it covers, and how many."""
-    stride, padding, dilation = setting
-    covered = np.empty((positions, 2), np.int64)
-    for position in range(positions):
-        start = position * stride - padding
-        skipped = max(0, -(start // dilation))
-        covered[position, 0] = start + skipped * dilation
-        covered[position, 1] = max(0, min(taps, -((start - size) // dilation)) - skipped)
-    return covered
+def _plan(
+    input: np.ndarray, pooled: Any, size: Any, stride: Any, padding: Any, dilation: Any
+) -> Plan:
+    never_inline()
+    image, output, channels = input.shape[1:4], pooled[1:4], pooled[4]
+    step, fold = stride[2] * channels, min(max(SEGMENT // channels, 1), output[2])
+    sweeps = stride[2] == 1 or step < lanes(input)
+    pitch, places = step if sweeps else channels, np.empty(fold * channels, np.uint32)
+    for i in range(len(places)):
+        places[i] = np.uint32(i) // np.uint32(channels) * (pitch - channels) + i
+    settings = size, stride, padding, dilation, (1, 1, 1)
+    return Plan(
+        cut(image, output, settings, (channels, channels), fold),
+        channels, step, sweeps, places, fold * pitch + lanes(input),
+        image[0] * image[1] * image[2] * channels, output[0] * output[1] * output[2] * channels,
+        np.empty((size[0] * size[1] * size[2], 2), np.int64), np.empty((CHUNK, 2), np.int64),
+    )  # fmt: skip
+
+
+@jd.numba_helper(inline=True)
+def _pieces(p: Plan, windows: int) -> tuple[int, int]:
+    """A segment is so many stretches of so many neighbouring lanes."""
+    return (1, (windows - 1) * p.step + p.channels) if p.sweeps else (windows, p.channels)
+
+
+@jd.numba_helper(inline=True)
+def _maximum(input: np.ndarray, at: int, count: int, taps: np.ndarray, n_taps: int) -> Any:
+    """As `maximum`, but faster: the processor's own, with signs and flaws followed on the side."""
+    best, flaws = splat(input, -np.inf), splat(input, 0)
+    signs, tap = as_bits(splat(input, -0.0)), 0
+    while tap < n_taps:
+        value = load_first(input, at + taps[np.uint64(tap), 0], count, 0)
+        best, flaws = where(value > best, value, best), fma(value, 0, flaws)
+        signs, tap = signs & as_bits(value), tap + 1
+    if not any_lane(flaws != flaws):
+        return where(best == 0, bitcast(signs, input), best)
+    for tap in range(n_taps):
+        best = maximum(best, load_first(input, at + taps[np.uint64(tap), 0], count, 0))
+    return best
+
+
+def forward(
+    task: int, n_tasks: int, input: np.ndarray, kernel_size: Any, stride: Any, padding: Any,
+    dilation: Any, out: np.ndarray,
+) -> None:  # fmt: skip
+    if task == 0:
+        use_huge_pages(out)
+    p, flat = _plan(input, out.shape, kernel_size, stride, padding, dilation), out.reshape(-1)
+    region = for_images(0, len(input), p.source_size, p.target_size)
+    taps, segments, places, swept = p.taps, p.segments, p.places, np.empty(p.room, out.dtype)
+    picks = p.sweeps and p.step != p.channels
+    for number in range(p.regions.total):
+        start, stop = own(task, n_tasks, number, select(region, p.regions, number), 1)
+        n_taps, (pieces, length) = list_taps(taps, region, 1, 1, 0), _pieces(p, region[3, FOLDED])
+        for chunk in range(start, stop, CHUNK):
+            list_positions(segments, region, chunk, min(CHUNK, stop - chunk))
+            for i in range(min(CHUNK, stop - chunk)):
+                corner, target = segments[i, 0], segments[i, 1]
+                for piece in range(pieces):
+                    for following in range(0, length, lanes(input)):
+                        # The last vector overlaps the one before it, and needs no mask.
+                        lane = max(min(following, length - lanes(input)), 0)
+                        best = _maximum(input, corner + piece * p.step + lane, length, taps, n_taps)
+                        if picks:
+                            store(swept, lane, best)
+                        else:
+                            store_first(out, target + piece * length + lane, length, best)
+                for j in range(picks * region[3, FOLDED] * p.channels):
+                    flat[np.uint64(target + j)] = swept[places[j]]
 
 
 @jd.numba_helper
-def _geometry(
-    image: Ints, pooled: Ints, size: Ints, stride: Ints, padding: Ints, dilation: Ints
-) -> tuple[np.ndarray, np.ndarray]:
-    rows = _covered(pooled[-3], size[0], image[-3], axis_setting(0, stride, padding, dilation))
-    columns = _covered(pooled[-2], size[-1], image[-2], axis_setting(1, stride, padding, dilation))
-    return rows, columns
+def _list_offsets(offsets: np.ndarray, taps: np.ndarray, region: np.ndarray, like_lax: bool) -> int:
+    """The taps' offsets, in order. By lax's rule the padding takes part, as minus infinity."""
+    count = list_taps(taps, region, 1, 1, 0)
+    offsets[:] = PADDING
+    for i in range(count):
+        offsets[taps[i, 1] if like_lax else i] = taps[i, 0]
+    return len(offsets) if like_lax else count
 
 
-def forward(block_rows: int, block_columns: int, is_narrow: bool) -> Callable[..., None]:
-    """The kernel that takes a window in unrolled blocks of so many pixels.
+@jd.numba_helper(inline=True)
+def _winner(
+    input: np.ndarray, at: int, count: int, offsets: np.ndarray, n_taps: int, like_lax: bool,
+    start: float,
+) -> Any:  # fmt: skip
+    """The offset of each lane's winning tap. By lax's rule, `start` is the value to beat."""
+    best = splat(input, start if like_lax else -np.inf)
+    winner = splat(as_bits(best), PADDING if like_lax else offsets[0])
+    if like_lax:
+        for tap in range(n_taps):
+            offset = offsets[np.uint64(tap)]
+            value = load_first(input, at + offset, count if offset >= 0 else 0, -np.inf)
+            stays = best >= value
+            best, winner = where(stays, best, value), where(stays, winner, offset)
+    else:
+        for tap in range(n_taps):
+            offset = offsets[np.uint64(tap)]
+            value = load_first(input, at + offset, count, -np.inf)
+            wins = (value > best) | (value != value)
+            best, winner = where(wins, value, best), where(wins, offset, winner)
+    return winner
 
-    Seeing a value twice does not change a maximum. So a block that hangs over the window's edge
-    repeats its last pixels, and the last vector of channels overlaps the one before it. Only a
-    pixel that is narrower than a vector needs a mask.
+
+def derivative(gathers: bool) -> Callable[..., None]:
+    """The kernel that takes a value from each window's winner, or that adds one to it.
+
+    Windows overlap, so to add, a task owns a stretch of `out` and visits all that touch it.
     """
-
-    @jd.numba_helper(inline=True)
-    def window_maximum(input: np.ndarray, corner: int, counts: Ints, steps: Ints, mask: Any) -> Any:
-        # As `jnp.maximum`, but three times as fast: the processor's maximum, with NaN and the sign
-        # of zero followed on the side.
-        best = nan = splat(input, -np.inf)
-        zero = splat(input, -0.0)
-        row = column = 0
-        # One loop, since LLVM would unroll an inner one for counts that it never has.
-        while row < counts[0] and column < counts[1]:
-            for i in range(block_rows):
-                line = corner + min(row + i, counts[0] - 1) * steps[0]
-                for j in range(block_columns):
-                    value = load_masked(
-                        input, line + min(column + j, counts[1] - 1) * steps[1], mask
-                    )
-                    best, zero = where(value > best, value, best), _common_bits(zero, value)
-                    nan = where(value != value, value, nan)
-            column += block_columns
-            if column >= counts[1]:
-                row, column = row + block_rows, 0
-        return where(nan != nan, nan, where(best == 0, zero, best))
+    # lax's gather starts from minus infinity, and its scatter from the window's first value.
+    to_beat = -np.inf if gathers else np.nan
 
     def kernel(
-        task: int,
-        n_tasks: int,
-        input: np.ndarray,
-        kernel_size: Ints,
-        stride: Ints | None,
-        padding: Ints,
-        dilation: Ints,
-        ceil_mode: bool,
-        out: np.ndarray,
-    ) -> None:
-        steps = kernel_size if stride is None else stride
-        use_huge_pages(out)
-        rows, columns = _geometry(input.shape, out.shape, kernel_size, steps, padding, dilation)
-        height, width, channels = input.shape[-3:]
-        spacing = dilation[0] * width * channels, dilation[-1] * channels
-        fresh = min(steps[0], kernel_size[0]) * min(steps[-1], kernel_size[-1])
-        mask = first_lanes(input, channels if is_narrow else lanes(input))
-        last_vector = max(channels - lanes(input), 0)
-        first, last = share(task, n_tasks, out.size // max(len(columns) * channels, 1))
-        for pooled_row in range(first, last):
-            image, row = divmod(pooled_row, len(rows))
-            top, n_rows = image * height + rows[row, 0], rows[row, 1]
-            next_read = (top + n_rows) * width * channels
-            for column in range(len(columns)):
-                corner = (top * width + columns[column, 0]) * channels
-                counts = n_rows, columns[column, 1]
-                pixel = (pooled_row * len(columns) + column) * channels
-                for start in range(0, channels, lanes(input)):
-                    next_read = read_ahead(input, next_read, fresh)
-                    channel = min(start, last_vector)
-                    best = window_maximum(input, corner + channel, counts, spacing, mask)
-                    store_masked(out, pixel + channel, best, mask)
+        task: int, n_tasks: int, values: np.ndarray, input: np.ndarray, kernel_size: Any,
+        stride: Any, padding: Any, dilation: Any, like_lax: bool, out: np.ndarray,
+    ) -> None:  # fmt: skip
+        if task == 0:
+            use_huge_pages(out)
+        p = _plan(
+            input, out.shape if gathers else values.shape, kernel_size, stride, padding, dilation
+        )
+        given, flat, segments, places = values.reshape(-1), out.reshape(-1), p.segments, p.places
+        first, last, part, parts = 0, input.size, task, n_tasks
+        if not gathers:
+            unit = (
+                p.source_size
+                if len(input) >= 4 * n_tasks or not len(input) % n_tasks
+                else p.channels
+            )
+            first, last = share(task, n_tasks, input.size // unit)
+            first, last, part, parts = first * unit, last * unit, 0, 1
+            flat[first:last] = 0
+        region = for_images(
+            first // p.source_size, -(-last // p.source_size), p.source_size, p.target_size
+        )
+        kind = integer_dtype(input)
+        offsets, winners = np.empty(len(p.taps), kind), np.empty(p.room, kind)
+        for number in range(p.regions.total):
+            start, stop = own(part, parts, number, select(region, p.regions, number), 1)
+            n_taps = _list_offsets(offsets, p.taps, region, like_lax)
+            windows = region[3, FOLDED]
+            (pieces, length), reach = _pieces(p, windows), offsets.max() + windows * p.step
+            for chunk in range(start, stop, CHUNK):
+                list_positions(segments, region, chunk, min(CHUNK, stop - chunk))
+                for i in range(min(CHUNK, stop - chunk)):
+                    corner, target = segments[i, 0], segments[i, 1]
+                    if not gathers and (corner >= last or corner + reach <= first):
+                        continue
+                    for piece in range(pieces):
+                        for following in range(0, length, lanes(input)):
+                            lane = max(min(following, length - lanes(input)), 0)
+                            at = piece * p.step + lane
+                            found = _winner(
+                                input, corner + at, length, offsets, n_taps, like_lax, to_beat
+                            )
+                            store(winners, piece * length + lane, found + lane_numbers(found) + at)
+                    low = max(first - corner, 0)
+                    span = np.uint64(max(last - corner - low, 0))
+                    for j in range(windows * p.channels):
+                        winner, place = np.int64(winners[places[j]]), np.uint64(target + j)
+                        if gathers:
+                            flat[place] = given[np.uint64(corner + winner)] if winner >= 0 else 0
+                        elif np.uint64(winner - low) < span:
+                            flat[np.uint64(corner + winner)] += given[place]
 
     return kernel
-
-
-def backward(
-    task: int,
-    n_tasks: int,
-    grad: np.ndarray,
-    input: np.ndarray,
-    kernel_size: Ints,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    ceil_mode: bool,
-    out: np.ndarray,
-) -> None:
-    """Windows overlap, so a task owns rows of `out`, and visits every window that touches them."""
-    use_huge_pages(out)
-    rows, columns = _geometry(input.shape, grad.shape, kernel_size, stride, padding, dilation)
-    height, width, channels = input.shape[-3:]
-    line, flat = width * channels, out.reshape(out.size)
-    fresh = min(stride[0], kernel_size[0]) * min(stride[-1], kernel_size[-1])
-    taps = np.empty(min(kernel_size[0], height) * min(kernel_size[-1], width), np.int64)
-    first, last = share(task, n_tasks, out.size // max(line, 1))
-    if first == last:
-        return
-    zeroed, winners = first, np.empty(lanes(input), input.dtype)
-    for pooled_row in range(first // height * len(rows), ((last - 1) // height + 1) * len(rows)):
-        image, row = divmod(pooled_row, len(rows))
-        top, n_rows = image * height + rows[row, 0], rows[row, 1]
-        bottom = top + (n_rows - 1) * dilation[0] + 1
-        if not n_rows or bottom <= first or top >= last:
-            continue
-        # Rows are zeroed just before their first use, so that they are still in cache.
-        if zeroed < min(bottom, last):
-            flat[zeroed * line : min(bottom, last) * line] = 0
-            zeroed = min(bottom, last)
-        next_read, listed = bottom * line, -1
-        for column in range(len(columns)):
-            corner, n_columns = top * line + columns[column, 0] * channels, columns[column, 1]
-            if not n_columns:
-                continue
-            if n_columns != listed:
-                listed = n_columns
-                for i in range(n_rows):
-                    for j in range(n_columns):
-                        taps[i * listed + j] = i * dilation[0] * line + j * dilation[-1] * channels
-            pixel = (pooled_row * len(columns) + column) * channels
-            for channel in range(0, channels, lanes(input)):
-                read_ahead(out, next_read, fresh)
-                next_read = read_ahead(input, next_read, fresh)
-                mask = first_lanes(input, channels - channel)
-                zero = splat(input, 0)
-                best, winner, last_nan, number = splat(input, -np.inf), zero, zero - 1, zero
-                for tap in range(n_rows * n_columns):
-                    value = load_masked(input, corner + channel + taps[tap], mask)
-                    winner = where(value > best, number, winner)
-                    best = where(best < value, value, best)
-                    last_nan = where(value != value, number, last_nan)
-                    number += 1
-                winner = where(last_nan >= 0, last_nan, winner)
-                if n_rows * n_columns > FEW_TAPS or channels < lanes(input):
-                    store(winners, 0, winner)
-                    for lane in range(min(lanes(input), channels - channel)):
-                        at = corner + channel + lane + taps[np.uint32(winners[lane])]
-                        if first * line <= at < last * line:
-                            out.flat[at] += grad.flat[pixel + channel + lane]
-                    continue
-                cotangent, number = load_masked(grad, pixel + channel, mask), zero
-                for tap in range(n_rows * n_columns):
-                    at = corner + channel + taps[tap]
-                    if first * line <= at < last * line:
-                        part = where(winner == number, cotangent, zero)
-                        store_masked(out, at, load_masked(out, at, mask) + part, mask)
-                    number += 1
-    flat[zeroed * line : last * line] = 0

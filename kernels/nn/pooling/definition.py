@@ -1,45 +1,37 @@
-"""`nn::max_pool2d` and its backward pass."""
+"""`nn::max_pool3d`, which every max pooling of `nn` comes down to, and its derivatives."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 import jdispatch as jd
-from jdispatch.simd import VECTOR_BYTES, task_count
+from jdispatch.simd import task_count
 
-from ..shared.rows import have_one_dtype, host_kernel, widened
-from ..shared.window import FLOATS, Ints, Window, check_gradient, image_rows, larger, slide
+from ...windows import Window, check_gradient, slide
+from ..shared.rows import FLOATS, have_one_dtype, host_kernel, larger, widened
 
-Array = jax.Array
-# The CPU kernels number a window's pixels in the lanes of a float32 vector.
-_MOST_TAPS = 1 << 24
+_IMAGES = "Float<*b d h w c> input"
+_SETTINGS = "int[3] kernel_size, int[3] stride, int[6] padding, int[3] dilation"
 _LEAST_COMPARISONS = 64
+# The CPU kernels keep offsets within an image in 32 bits, and list a window's taps.
+_MOST_OFFSET, _MOST_TAPS = 1 << 29, 1 << 20
 
 
-def _window(input: Any, kernel_size: Ints, stride: Ints | None, *settings: Any) -> Window:
-    stride = kernel_size if stride is None else stride
-    return slide("nn::max_pool2d", input.shape[-3:-1], kernel_size, stride, *settings)
+def settings_of(window: Window) -> tuple[Any, ...]:
+    """The arguments of these operators that stand for a window of any rank."""
+    w = window.in_three_axes()
+    return w.size, w.stride, w.flat_padding, w.dilation
 
 
-def _reduce_windows(operands: Any, identities: Any, combine: Any, window: Window) -> Any:
-    batch = jax.tree.leaves(operands)[0].ndim - 3
-
-    def for_each_axis(setting: Any, neutral: Any) -> tuple[Any, ...]:
-        return (*[neutral] * batch, *setting, neutral)
-
-    return lax.reduce_window(
-        operands,
-        identities,
-        combine,
-        for_each_axis(window.size, 1),
-        for_each_axis(window.stride, 1),
-        for_each_axis(window.padding, (0, 0)),
-        window_dilation=for_each_axis(window.dilation, 1),
-    )
+def _window(input: Any, *settings: Any) -> Window:
+    if tuple(map(len, settings[:4])) != (3, 3, 6, 3):
+        raise jd.ArgumentError("nn::max_pool3d: `padding` must be six ints, and the others three")
+    return slide("nn::max_pool3d", input.shape[-4:-1], *settings[:4])
 
 
 def _lowest(dtype: Any) -> np.ndarray:
@@ -50,30 +42,12 @@ def _lowest(dtype: Any) -> np.ndarray:
 
 
 @jd.op(
-    "nn::max_pool2d(Real<*b h w c> input, int[2] kernel_size, int[2]? stride=None,"
-    " int[2] padding=0, int[2] dilation=1, bool ceil_mode=False) -> Real<*b _ _ c>",
+    f"nn::max_pool3d(Real<*b d h w c> input, {_SETTINGS}) -> Real<*b _ _ _ c>",
     traits=[jd.traits.Batched],
 )
-def max_pool2d(
-    input: Array,
-    kernel_size: Ints,
-    stride: Ints | None,
-    padding: Ints,
-    dilation: Ints,
-    ceil_mode: bool,
-) -> Array:
-    """The largest value in each window, as `torch.nn.functional.max_pool2d` with channels last.
-
-    `input` is (..., height, width, channels). `kernel_size`, `stride` and `dilation` are one int or
-    (rows, columns); `padding` may also be (top, bottom, left, right). `stride` defaults to
-    `kernel_size`. `ceil_mode` keeps a last window that hangs over the edge, unless it would start
-    after the image. A window that covers only padding gives the dtype's lowest value.
-
-    NaN wins, and 0.0 is above -0.0. As in PyTorch, a window's whole gradient goes to one pixel: its
-    last NaN, or else the first that equals the maximum.
-    """
-    window = _window(input, kernel_size, stride, padding, dilation, ceil_mode)
-    return _reduce_windows(input, _lowest(input.dtype), larger, window)
+def max_pool3d(input: Array, *settings: Any) -> Array:
+    """`max_pool` in three dimensions, with every setting spelled out. It has the kernels."""
+    return _window(input, *settings).reduce(input, _lowest(input.dtype), larger, input.ndim - 4, 1)
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -84,39 +58,72 @@ def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Arra
     return jnp.where(wins, rival, value), jnp.where(wins, rival_pixel, pixel)
 
 
+def _pick(values: Array, input: Array, *settings: Any) -> Array:
+    """The one of `values` that lies at each window's winning pixel."""
+    window, input, batch = _window(input, *settings), lax.stop_gradient(input), input.ndim - 4
+    if settings[-1]:
+        start = np.array(-np.inf, values.dtype)
+        edges = [(0, 0, 0)] * batch + [(*sides, 0) for sides in window.padding] + [(0, 0, 0)]
+        bare = dataclasses.replace(window, image=window.padded, padding=((0, 0),) * 3)
+
+        def pool(x: Array) -> Array:
+            return bare.reduce(lax.pad(x, start, edges), start, lax.max, batch, 1)
+
+        return jax.jvp(pool, [input.astype(values.dtype)], [values])[1]
+    pixels = jnp.arange(math.prod(window.image), dtype=np.int32).reshape(*window.image, 1)
+    operands = widened(input), jnp.broadcast_to(pixels, input.shape)
+    nobody = _lowest(operands[0].dtype), np.int32(np.iinfo(np.int32).max)
+    _, winners = window.reduce(operands, nobody, _better, batch, 1)
+    flat = (lax.collapse(x, batch, batch + 3) for x in (values, winners))
+    return jnp.take_along_axis(*flat, -2, mode="fill", fill_value=0).reshape(winners.shape)
+
+
 @jd.op(
-    "nn::max_pool2d_backward(Float<*b oh ow c> grad, Float<*b h w c> input, int[2] kernel_size,"
-    " int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode) -> Float<*b h w c>",
+    f"nn::max_pool3d_backward(Float<*b _ _ _ c> grad, {_IMAGES}, {_SETTINGS}, bool like_lax=False)"
+    " -> Float<*b d h w c>",
     traits=[jd.traits.Batched],
 )
-def max_pool2d_backward(grad: Array, input: Array, *settings: Any) -> Array:
-    """The gradient of `max_pool2d`'s input, given that of its result."""
+def backward(grad: Array, input: Array, *settings: Any) -> Array:
+    """The gradient of `max_pool3d`'s input, given that of its result.
+
+    With `like_lax` the winners are those of `jax.lax.reduce_window`'s gradient. They differ only
+    in a window that holds NaN, or nothing above minus infinity.
+    """
     dtype = _gradient_type(grad, input, *settings).dtype
-    *batch, height, width, channels = input.shape
-    pixels = jnp.arange(height * width, dtype=np.int32).reshape(height, width, 1)
-    operands = widened(lax.stop_gradient(input)), jnp.broadcast_to(pixels, input.shape)
-    nobody = _lowest(operands[0].dtype), np.int32(np.iinfo(np.int32).max)
-    _, winners = _reduce_windows(operands, nobody, _better, _window(input, *settings))
-
-    def add_up(grad: Array, winners: Array) -> Array:
-        return jnp.zeros_like(grad, shape=height * width).at[winners].add(grad, mode="drop")
-
-    shape = (math.prod(batch), math.prod(grad.shape[-3:-1]), channels)
-    each_plane = jax.vmap(jax.vmap(add_up, 1, 1))
-    result = each_plane(widened(grad.astype(dtype)).reshape(shape), winners.reshape(shape))
-    return result.reshape(input.shape).astype(dtype)
+    grad = widened(grad.astype(dtype))
+    _, pull = jax.vjp(lambda x: _pick(x, input, *settings), jnp.zeros_like(input, grad.dtype))
+    return pull(grad)[0].astype(dtype)
 
 
-@max_pool2d.register_shape_rule
+@jd.op(
+    f"nn::max_pool3d_tangent(Float<*b d h w c> tangent, {_IMAGES}, {_SETTINGS},"
+    " bool like_lax=False) -> Float<*b _ _ _ c>",
+    traits=[jd.traits.Batched],
+)
+def tangent_of(tangent: Array, input: Array, *settings: Any) -> Array:
+    """The tangent of `max_pool3d`'s result, given that of its input."""
+    dtype = jnp.result_type(tangent, input)
+    return _pick(widened(tangent.astype(dtype)), input, *settings).astype(dtype)
+
+
+@max_pool3d.register_shape_rule
 def _pooled(input: Any, *settings: Any) -> Any:
-    shape = (*input.shape[:-3], *_window(input, *settings).output, input.shape[-1])
+    shape = (*input.shape[:-4], *_window(input, *settings).output, input.shape[-1])
     return jax.ShapeDtypeStruct(shape, input.dtype)
 
 
-@max_pool2d_backward.register_shape_rule
+@backward.register_shape_rule
 def _gradient_type(grad: Any, input: Any, *settings: Any) -> Any:
-    check_gradient(max_pool2d_backward.name, grad, input.shape[-3:-1], *settings)
+    window = _window(input, *settings)
+    check_gradient(backward.name, grad.shape[-4:-1], window)
+    if settings[-1] and max(window.dilation) > 1:
+        raise jd.ArgumentError(f"{backward.name}: lax has no gradient of a dilated window")
     return jax.ShapeDtypeStruct(input.shape, jnp.result_type(grad, input))
+
+
+@tangent_of.register_shape_rule
+def _(tangent: Any, input: Any, *settings: Any) -> Any:
+    return jax.ShapeDtypeStruct(_pooled(input, *settings).shape, jnp.result_type(tangent, input))
 
 
 def _comparisons(input: Any, *settings: Any) -> Any:
@@ -124,45 +131,50 @@ def _comparisons(input: Any, *settings: Any) -> Any:
 
 
 def _fits(input: Any, *settings: Any) -> bool:
-    is_worth_a_call = _comparisons(input, *settings) >= _LEAST_COMPARISONS
-    return is_worth_a_call and _window(input, *settings).taps <= _MOST_TAPS
+    window = _window(input, *settings)
+    return bool(
+        _comparisons(input, *settings) >= _LEAST_COMPARISONS
+        and window.taps <= _MOST_TAPS
+        and 0 < math.prod(input.shape[-4:]) <= _MOST_OFFSET
+        and max(*window.stride, *window.dilation, *window.flat_padding) <= _MOST_TAPS
+    )
 
 
-def _forward_tasks(input: Any, *settings: Any) -> int:
-    return task_count(_comparisons(input, *settings) // 2, image_rows(_pooled(input, *settings)))
+def _tasks(input: Any, *settings: Any) -> int:
+    return task_count(_comparisons(input, *settings) // 2, _pooled(input, *settings).size // 512)
 
 
-def _backward_tasks(grad: Any, input: Any, kernel_size: Ints, *settings: Any) -> int:
+def _backward_tasks(grad: Any, input: Any, *settings: Any) -> int:
     # Two tasks both look at the windows across their border, so each should span several.
-    pieces = max(image_rows(input) // (4 * kernel_size[0]), math.prod(input.shape[:-3]))
-    return task_count(_comparisons(input, kernel_size, *settings), pieces)
+    window = _window(input, *settings)
+    spans = next((n // (8 * k) for n, k in zip(window.image, window.extent) if n > 1), 1)
+    count = task_count(_comparisons(input, *settings), math.prod(input.shape[:-4]) * max(spans, 1))
+    return 1 << count.bit_length() - 1
 
 
-def _block(input: Any, kernel_size: Ints, *_: Any) -> tuple[int, int, bool]:
-    """The pixels that the forward kernel unrolls, and whether each is narrower than a vector."""
-    is_narrow = input.shape[-1] * input.dtype.itemsize < VECTOR_BYTES
-    return min(kernel_size[0], 3), min(kernel_size[-1], 3), is_narrow
-
-
-# With one channel, all lanes but one would idle.
-max_pool2d.register_kernel(
-    "cpu",
-    name="channels",
-    when=lambda input, *settings: input.shape[-1] > 1 and _fits(input, *settings),
-)(host_kernel("pooling.cpu:forward", _forward_tasks, FLOATS, specialize=_block))
-max_pool2d_backward.register_kernel(
-    "cpu",
-    name="channels",
-    when=lambda grad, input, *settings: have_one_dtype(grad, input) and _fits(input, *settings),
-)(host_kernel("pooling.cpu:backward", _backward_tasks, FLOATS))
-max_pool2d.register_interface(jd.interfaces.Cost, _comparisons)
-max_pool2d_backward.register_interface(
-    jd.interfaces.Cost, lambda grad, *others: grad.size + _comparisons(*others)
+max_pool3d.register_kernel("cpu", name="segments", when=_fits)(
+    host_kernel("pooling.cpu:forward", _tasks, FLOATS, flat_batch=True)
 )
+max_pool3d.register_interface(jd.interfaces.Cost, _comparisons)
+for _op, _count, _gathers in (
+    (backward, _backward_tasks, False),
+    (tangent_of, lambda _, *others: _tasks(*others), True),
+):
+    _kernel = host_kernel(
+        "pooling.cpu:derivative", _count, FLOATS, flat_batch=True,
+        specialize=lambda *_, gathers=_gathers: (gathers,),
+    )  # fmt: skip
+    _op.register_kernel(
+        "cpu", name="segments", when=lambda x, *rest: have_one_dtype(x, rest[0]) and _fits(*rest)
+    )(_kernel)
+    _op.register_interface(jd.interfaces.Cost, lambda _, *others: _comparisons(*others))
 
 
-@max_pool2d.register_vjp
-def _(
-    grad: Array, output: Array, input: Array, kernel_size: Ints, stride: Ints | None, *others: Any
-) -> tuple[Array]:
-    return (max_pool2d_backward(grad, input, kernel_size, stride or kernel_size, *others),)
+@max_pool3d.register_vjp
+def _(grad: Array, output: Array, input: Array, *settings: Any) -> tuple[Array]:
+    return (backward(grad, input, *settings),)
+
+
+@max_pool3d.register_jvp
+def _(tangents: Any, output: Array, input: Array, *settings: Any) -> Array:
+    return tangent_of(tangents[0], input, *settings)

@@ -1,4 +1,4 @@
-"""What the operators over a last axis share."""
+"""What the definitions of several operators share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,17 @@ import jax.numpy as jnp
 
 import jdispatch as jd
 
+FLOATS = ("float32", "float64")
+
 
 def widened(x: jax.Array) -> jax.Array:
     """`x` in at least float32, in which sums are taken."""
     return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+
+
+def larger(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`maximum`, for reductions. JAX 0.10 hands a plain one to a CPU library that loses NaN."""
+    return -jnp.minimum(-a, -b) if jnp.issubdtype(a.dtype, jnp.floating) else jnp.maximum(a, b)
 
 
 def have_one_dtype(*arrays: Any) -> bool:

@@ -1,3 +1,0 @@
-"""`nn::depthwise_conv2d`."""
-
-from . import definition  # noqa: F401

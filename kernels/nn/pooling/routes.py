@@ -1,0 +1,64 @@
+"""Sends JAX's windowed maximum and minimum, and their derivatives, to `nn`."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jdispatch as jd
+
+from ...windows import Window
+from .definition import backward, max_pool3d, settings_of, tangent_of
+
+
+def _pooled(
+    op: Any, *arrays: Array, is_minimum: bool, window_dimensions: Any, window_strides: Any,
+    padding: Any, base_dilation: Any = (1,), window_dilation: Any = None, **_: Any,
+) -> Any:  # fmt: skip
+    """`op` of `arrays`, the last of which is pooled.
+
+    Axes before those that the window slides along become the batch, and those after them channels.
+    """
+    *others, input = arrays
+    dilation = window_dilation or (1,) * input.ndim
+    settings = window_dimensions, window_strides, tuple(map(tuple, padding)), dilation
+    axes = [axis for axis, each in enumerate(zip(*settings)) if each[:3] != (1, 1, (0, 0))]
+    is_float = input.dtype.name in ("bfloat16", "float16", "float32", "float64")
+    if not is_float or not axes or axes[-1] - axes[0] > 2 or not input.size:
+        return NotImplemented
+    start, stop = axes[0], axes[-1] + 1
+    window = Window(
+        input.shape[start:stop], *(tuple(x[start:stop]) for x in settings), (1,) * (stop - start)
+    )
+    if max(base_dilation) > 1 or min(window.flat_padding) < 0 or min(window.output) < 1:
+        return NotImplemented
+
+    def arranged(x: Array) -> Array:
+        x = lax.collapse(x[..., None], stop)
+        x = x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+        return jnp.expand_dims(x, range(start, start + 3 - (stop - start)))
+
+    images = map(arranged, (*others, -input if is_minimum else input))
+    result = op(*images, *settings_of(window), *[True] * len(others))
+    result = -result if is_minimum and not others else result
+    shape = (*result.shape[:start], *result.shape[start - stop - 1 : -1], *input.shape[stop:])
+    return result.reshape(shape).astype(input.dtype)
+
+
+def _derivative(op: Any, values: Array, input: Array, *, select_prim: Any, **params: Any) -> Any:
+    if select_prim not in (lax.ge_p, lax.le_p) or values.dtype != input.dtype:
+        return NotImplemented
+    if op is tangent_of and any(map(any, params["padding"])):
+        # XLA then visits a window's pixels in an order of its own, which decides the ties.
+        return NotImplemented
+    return _pooled(op, values, input, is_minimum=select_prim is lax.le_p, **params)
+
+
+for _primitive, _route in {
+    "reduce_window_max": functools.partial(_pooled, max_pool3d, is_minimum=False),
+    "reduce_window_min": functools.partial(_pooled, max_pool3d, is_minimum=True),
+    "select_and_scatter_add": functools.partial(_derivative, backward),
+    "select_and_gather_add": functools.partial(_derivative, tangent_of),
+}.items():
+    jd.route(_primitive, platform="cpu")(_route)

@@ -1,0 +1,229 @@
+"""Products of any size, made of tiles, and the packing of weights into panels for them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jdispatch as jd
+from jdispatch.simd import (
+    LANES,
+    lanes,
+    load,
+    load_first,
+    never_inline,
+    store,
+    store_first,
+    transpose,
+)
+
+from .epilogue import finish_vector
+from .tile import HALF, NARROW, PANEL, ROWS, TERMS_A_LINE, tile_of
+
+# A sum of more terms is made of parts of this many, so that it keeps its digits.
+LONGEST = 512
+# `pack` transposes the weights of so many input channels at a time.
+CHANNELS_AT_ONCE = 16
+# A variable that starts from a literal 0 has Numba compile each helper that it is passed to twice.
+ZERO: Any = np.int64(0)
+
+
+class Shape(NamedTuple):
+    """The size of a product."""
+
+    rows: int
+    columns: int
+    runs: int
+    depth: int
+    """The terms of one run."""
+    longest: int
+    """The most terms that are summed one after another."""
+    steps: tuple[int, int]
+    """The distance between rows in `a` and in `out`, unless they are listed."""
+
+
+@jd.numba_helper(inline=True)
+def load_maps(packed: np.ndarray, at: int) -> tuple[Any, Any, Any, Any]:
+    """An epilogue's `a`, `b`, `c` and `d`, which are four rows of a panel."""
+    return (
+        load(packed, at), load(packed, at + PANEL), load(packed, at + 2 * PANEL),
+        load(packed, at + 3 * PANEL),
+    )  # fmt: skip
+
+
+@jd.numba_helper(inline=True)
+def finish_into(
+    out: np.ndarray, at: int, count: int, y: Any, maps: Any, residual: np.ndarray, activation: Any
+) -> None:
+    """Writes `count` lanes of `y` after the epilogue. `residual` is like `out`, or empty."""
+    a, b, c, d = maps
+    if residual.size:
+        b = b + load_first(residual, at, count, 0)
+    store_first(out, at, count, finish_vector(y, (a, b, c, d), activation))
+
+
+@jd.numba_helper(inline=True)
+def _offsets(places: np.ndarray | None, steps: tuple[int, int], row: int) -> tuple[int, int]:
+    if places is None:
+        return row * steps[0], row * steps[1]
+    return places[np.uint64(row), 0], places[np.uint64(row), 1]
+
+
+@jd.numba_helper(inline=True)
+def _tile_rows(places: np.ndarray | None, steps: tuple[int, int], i: int, last: int) -> Any:
+    """The `last` row stands in for those after it, which spares the tile a branch for each."""
+    return (
+        _offsets(places, steps, i),
+        _offsets(places, steps, min(i + 1, last)),
+        _offsets(places, steps, min(i + 2, last)),
+        _offsets(places, steps, min(i + 3, last)),
+        _offsets(places, steps, min(i + 4, last)),
+        _offsets(places, steps, min(i + 5, last)),
+    )
+
+
+@jd.numba_helper(inline=True)
+def _lines(ahead: Any, done: int, terms: tuple[int, int, int]) -> tuple[Any, int]:
+    """The cache lines that the next tile fetches, and how many are done after it."""
+    if ahead is None:
+        return (0, 0), done
+    if done >= ahead[4]:
+        return (0, 0), done
+    array, origin, step, run, _, _ = ahead
+    position = origin + done // run * lanes(array) + done % run * step
+    return (position, step), done + (terms[1] - terms[0]) * -(-terms[2] // TERMS_A_LINE)
+
+
+@jd.numba_helper(inline=True)
+def _finish(out: Any, b: Any, places: Any, rows: tuple[int, int], width: int, ending: Any) -> None:
+    (array, origin), (_, residual, activation) = out, ending
+    for column in range(0, width, lanes(array)):
+        maps = load_maps(b[0], b[1] + (column // PANEL + 1) * b[3] - 4 * PANEL + column % PANEL)
+        for row in range(*rows):
+            at = origin + places[np.uint64(row), 1] + column
+            y = load_first(array, at, width - column, 0)
+            finish_into(array, at, width - column, y, maps, residual, activation)
+
+
+def _multiplier(lanewise: bool) -> Callable[..., int]:
+    wide, narrow = tile_of(PANEL, lanewise), tile_of(NARROW, lanewise)
+    half, has_half = (tile_of(HALF, lanewise), True) if HALF > NARROW else (narrow, False)
+
+    @jd.numba_helper
+    def multiply(
+        out: Any, a: Any, b: Any, places: np.ndarray | None, runs: np.ndarray | None,
+        shape: Shape, add: bool, ending: Any, ahead: Any,
+    ) -> int:  # fmt: skip
+        """Sets `out` to a product of any size, or adds that to it. See `tile` for the arguments.
+
+        `b` ends with the distance between its panels. `places` has each row's offsets in `a` and
+        in `out`; with none, the rows are `shape.steps` apart.
+        `ending` is `None` or (affine, residual, activation); each panel then ends with its maps.
+        `ahead` is `None` or (array, origin, step, run, total, done): `total` cache lines to fetch,
+        in neighbouring runs of `run` lines that are `step` apart. The new `done` is returned.
+        """
+        never_inline()
+        n_rows, width, n_runs, depth, longest, steps = shape
+        batch, is_single = max(longest // depth, 1), lanes(out[0]) == LANES
+        done = ZERO if ahead is None else ahead[5]
+        first = start = ZERO
+        while first < max(n_runs, 1):
+            terms = first, min(first + batch, n_runs), min(longest, depth - start)
+            adds = add or first + start > 0
+            for i in range(0, n_rows, ROWS):
+                rows = _tile_rows(places, steps, i, n_rows - 1)
+                column = ZERO
+                while column < width:
+                    count = width - column
+                    target = out[0], out[1] + column
+                    left = a[0], a[1] + start * a[2] + lanewise * column, a[2]
+                    right = (
+                        b[0],
+                        b[1] + start * b[2] + column // PANEL * b[3] + column % PANEL,
+                        b[2],
+                    )
+                    if is_single and count >= PANEL:
+                        line, done = _lines(ahead, done, terms)
+                        wide(target, left, right, rows, runs, terms, count, adds, ahead, line)
+                        column += PANEL
+                    elif has_half and count >= HALF:
+                        half(target, left, right, rows, runs, terms, count, adds, None, (0, 0))
+                        column += HALF
+                    else:
+                        narrow(target, left, right, rows, runs, terms, count, adds, None, (0, 0))
+                        column += NARROW
+                if ending is not None and terms[1] == n_runs and start + longest >= depth:
+                    _finish(out, b, places, (i, min(i + ROWS, n_rows)), width, ending)
+            start += longest
+            if start >= depth:
+                first, start = first + batch, 0
+        return done
+
+    return multiply
+
+
+multiply, multiply_lanes = _multiplier(False), _multiplier(True)
+
+
+@jd.numba_helper
+def row_parts(n_tasks: int, rows: int, least: int) -> int:
+    """Into how many shares of `least` rows or more to cut. Further tasks divide the panels."""
+    parts = n_tasks
+    while parts % 2 == 0 and parts * least > rows:
+        parts //= 2
+    return parts
+
+
+@jd.numba_helper(inline=True)
+def copy_row(packed: np.ndarray, at: int, source: np.ndarray, start: int, width: int) -> None:
+    """Fills a row of a panel with `width` numbers, and zeros after them."""
+    for lane in range(0, PANEL, lanes(packed)):
+        store(packed, at + lane, load_first(source, start + lane, width - lane, 0))
+
+
+@jd.numba_helper
+def pack(
+    packed: np.ndarray, at: int, weights: np.ndarray, shape: tuple[int, int, int],
+    filters_first: bool, first: int, width: int, scratch: np.ndarray,
+) -> None:  # fmt: skip
+    """Makes a panel of `width` filters from number `first` on: a row for each tap and channel.
+
+    `shape` is (taps, channels, filters). The flat `weights` have their axes in that order, or in
+    the opposite one if `filters_first`. `scratch` has `CHANNELS_AT_ONCE` rows for each tap.
+    """
+    never_inline()
+    taps, channels, filters = shape
+    terms = taps * channels
+    if not filters_first:
+        for term in range(terms):
+            copy_row(packed, at + term * PANEL, weights, term * filters + first, width)
+    elif taps == 1 and width == PANEL:
+        transpose((packed, at, PANEL), (weights, first * terms, terms), width, terms)
+    else:
+        for start in range(0, channels, CHANNELS_AT_ONCE):
+            count = min(CHANNELS_AT_ONCE, channels - start)
+            source = weights, first * terms + start * taps, terms
+            transpose((scratch, ZERO, PANEL), source, width, count * taps)
+            for tap in range(taps):
+                for i in range(count):
+                    row = at + (tap * channels + start + i) * PANEL
+                    copy_row(packed, row, scratch, (i * taps + tap) * PANEL, width)
+
+
+@jd.numba_helper
+def pack_cyclic(
+    packed: np.ndarray, at: int, source: np.ndarray, rows: int, steps: tuple[int, int],
+    channels: tuple[int, int, int],
+) -> None:  # fmt: skip
+    """Fills `rows` rows of a panel with a number for each channel, going round if they run out.
+
+    `steps` lie between the rows and between the channels of `source`. `channels` is the lowest
+    channel, their number, and which of them comes first.
+    """
+    never_inline()
+    lowest, count, channel = channels
+    channel %= count
+    for lane in range(PANEL):
+        for row in range(rows):
+            packed[at + row * PANEL + lane] = source[row * steps[0] + (lowest + channel) * steps[1]]
+        channel = 0 if channel + 1 == count else channel + 1

@@ -1,0 +1,98 @@
+"""The innermost loop of every product in `nn`: six rows by a few vectors of columns, in registers.
+
+Both the rows and the terms of the sums are offsets into flat arrays. The one loop is thus a matrix
+product, a convolution or a convolution's weight gradient, with nothing copied.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import jdispatch as jd
+from jdispatch.simd import (
+    fma,
+    load,
+    load_first,
+    prefetch_far,
+    register_bytes,
+    splat,
+    store,
+    store_first,
+)
+
+ROWS = 6
+# The widths of tiles. In float32 the widest fills 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+PANEL, HALF, NARROW = (64, 32, 16) if register_bytes() == 64 else (16, 8, 8)
+# So many terms are summed for each cache line that is fetched ahead.
+TERMS_A_LINE = 8
+
+
+def tile_of(width: int, lanewise: bool) -> Callable[..., None]:
+    """The tile of `width` columns. The narrowest takes fewer too."""
+    is_ragged = width == NARROW
+
+    @jd.numba_helper(inline=True)
+    def row(array: np.ndarray, at: int, count: int) -> Any:
+        return load_first(array, at, count, 0, width) if is_ragged else load(array, at, width)
+
+    @jd.numba_helper(inline=True)
+    def number(array: np.ndarray, at: int, count: int) -> Any:
+        return array[np.uint64(at)]
+
+    @jd.numba_helper(inline=True)
+    def write(array: np.ndarray, at: int, count: int, value: Any) -> None:
+        if is_ragged:
+            store_first(array, at, count, value)
+        else:
+            store(array, at, value)
+
+    factor = row if lanewise else number
+
+    @jd.numba_helper(inline=True)
+    def tile(
+        out: Any, a: Any, b: Any, rows: Any, runs: np.ndarray | None, terms: Any, count: int,
+        add: bool, ahead: Any, line: tuple[int, int],
+    ) -> None:  # fmt: skip
+        """Sets `count` columns of six rows of `out` to sums of products, or adds those to them.
+
+        `out` is (array, origin), and `a` and `b` are (array, origin, step). `rows` has each row's
+        offsets in `a` and in `out`; a row may stand there twice. A term is a row of `b` times a
+        number of `a`, or times a row of `a` if `lanewise`.
+
+        `terms` is (first, stop, depth). Each of `runs[first:stop]` has the offsets in `a` and in
+        `b` of `depth` terms, a step apart. With no `runs`, they start at the origins.
+        `ahead` is `None`, or starts with an array to fetch for later, from the position `line[0]`
+        on in steps of `line[1]`.
+        """
+        (a0, t0), (a1, t1), (a2, t2), (a3, t3), (a4, t4), (a5, t5) = rows
+        (target, origin), x, position = out, a[0], line[0]
+        s0 = s1 = s2 = s3 = s4 = s5 = splat(target, 0, width)
+        for run in range(terms[0], terms[1]):
+            left, right = a[1], b[1]
+            if runs is not None:
+                left, right = left + runs[np.uint64(run), 0], right + runs[np.uint64(run), 1]
+            for k in range(1 if lanewise else terms[2]):
+                if ahead is not None and not k % TERMS_A_LINE:
+                    prefetch_far(ahead[0], position)
+                    position += line[1]
+                w = row(b[0], right, count)
+                s0 = fma(factor(x, a0 + left, count), w, s0)
+                s1 = fma(factor(x, a1 + left, count), w, s1)
+                s2 = fma(factor(x, a2 + left, count), w, s2)
+                s3 = fma(factor(x, a3 + left, count), w, s3)
+                s4 = fma(factor(x, a4 + left, count), w, s4)
+                s5 = fma(factor(x, a5 + left, count), w, s5)
+                left, right = left + a[2], right + b[2]
+        if add:
+            s0, s1 = s0 + row(target, origin + t0, count), s1 + row(target, origin + t1, count)
+            s2, s3 = s2 + row(target, origin + t2, count), s3 + row(target, origin + t3, count)
+            s4, s5 = s4 + row(target, origin + t4, count), s5 + row(target, origin + t5, count)
+        write(target, origin + t0, count, s0)
+        write(target, origin + t1, count, s1)
+        write(target, origin + t2, count, s2)
+        write(target, origin + t3, count, s3)
+        write(target, origin + t4, count, s4)
+        write(target, origin + t5, count, s5)
+
+    return tile
