@@ -7,7 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jdispatch.foreign.llvm import math
+from jdispatch.foreign.llvm import cpu, math
 from jdispatch.foreign.llvm.math.values import Value
 from jdispatch.foreign.numba.internals import CFGraph
 
@@ -60,18 +60,42 @@ def link_vector_math(module: Any) -> None:
     """Call it once LLVM has folded constants and simple powers, and before it vectorizes."""
     definitions = ir.Module()
     definitions.triple, definitions.data_layout = module.triple, module.data_layout
-    symbols = []
+    inlined, called = [], []
     for function in module.functions:
         if function.is_declaration and (match := _SYMBOL.fullmatch(function.name)):
+            name = match[1] or match[4]
             kind = ir.FloatType() if match[3] == "32" or match[5] else ir.DoubleType()
             kind = ir.VectorType(kind, int(match[2])) if match[2] else kind
             function.name = f"jdispatch.replaces.{function.name}"
-            symbols.append(function.name)
-            _define(definitions, match[1] or match[4], kind, function.name)
-    if symbols:
-        module.link_in(llvm.parse_assembly(str(definitions)))
-    for symbol in symbols:
+            if name in ("sin", "cos") and not match[2]:
+                called.append(_with_vector_variants(definitions, name, kind, function.name))
+            else:
+                _define(definitions, name, kind, function.name)
+                inlined.append(function.name)
+    if inlined or called:
+        module.link_in(llvm.parse_assembly("\n".join([str(definitions), *called])))
+    for symbol in inlined:
         module.get_function(symbol).linkage = "internal"
+
+
+def _with_vector_variants(module: Any, name: str, kind: Any, symbol: str) -> str:
+    """The text of a function that a vectorized loop swaps for a vector form of it.
+
+    Inlined into such a loop, the branch for huge angles would be taken by every vector.
+    """
+    lanes = cpu.vector_bytes() // (4 if kind == ir.FloatType() else 8)
+    # A loop that also has wider numbers in it has fewer lanes.
+    widths = [width for width in (lanes, lanes // 2) if width > 1]
+    math.define(module, name, kind, f"{symbol}.1").linkage = "internal"
+    for width in widths:
+        math.define(module, name, ir.VectorType(kind, width), f"{symbol}.{width}")
+    variants = ",".join(f"_ZGV_LLVM_N{width}v_{symbol}({symbol}.{width})" for width in widths)
+    return f"""
+        define {kind} @{symbol}({kind} %x) noinline nounwind willreturn speculatable memory(none)
+            "vector-function-abi-variant"="{variants}" {{
+          %y = call {kind} @{symbol}.1({kind} %x)
+          ret {kind} %y
+        }}"""
 
 
 def _define(module: Any, name: str, kind: Any, symbol: str) -> None:
