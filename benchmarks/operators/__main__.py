@@ -76,7 +76,7 @@ def main() -> None:
     if options.write:
         from .publish import publish  # Only this needs matplotlib.
 
-        publish(timings, first_calls, version)
+        publish(timings, first_calls, version, is_whole=not options.names)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def _sort(size: str, shape: tuple[int, ...]) -> Case:
         ours=jd.ops.array.sort,
         stock={"sort": jnp.sort},
         # PyTorch always computes the order too, which only its gradient needs.
-        torch={"sort": lambda x: x.sort().values},
+        torch={"sort": lambda x: x.sort(stable=True).values},
         numpy={"sort": np.sort},
         gradient=(0,),
     )

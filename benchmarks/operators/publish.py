@@ -26,10 +26,16 @@ _GUARDS: dict[str, Callable[[Timing], bool]] = {
 Runs = Mapping[str, Sequence[Timing]]
 
 
-def publish(timings: Sequence[Timing], first_calls: Mapping[str, float], torch: str | None) -> None:
-    """Replaces this JAX version's stored races of the operators in `timings`, and no others."""
+def publish(
+    timings: Sequence[Timing], first_calls: Mapping[str, float], torch: str | None, is_whole: bool
+) -> None:
+    """A run that is not whole replaces only its own operators' stored races."""
     path = _RESULTS / f"jax-{jax.__version__.rpartition('.')[0]}.json"
-    stored = json.loads(path.read_text()) if path.exists() else {"races": {}, "first_calls": {}}
+    stored = (
+        json.loads(path.read_text())
+        if path.exists() and not is_whole
+        else {"races": {}, "first_calls": {}}
+    )
     versions = {name: importlib.metadata.version(name) for name in ("NumPy", "SciPy", "Numba")}
     stored["versions"] = {"JAX": jax.__version__, "PyTorch": torch, **versions}
     stored["races"] |= {n: list(map(_record, group)) for n, group in by_operator(timings).items()}
