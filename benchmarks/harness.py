@@ -52,9 +52,15 @@ def report_and_tabulate(results: Iterable[Result]) -> None:
 def check_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
     """Asserts that two pytrees agree, relative to the largest value of each expected array."""
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        theirs = np.asarray(theirs)
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
         scale = np.abs(theirs).max(initial=0) if theirs.dtype.kind in "fc" else 0
-        np.testing.assert_allclose(np.asarray(ours), theirs, rtol=0, atol=tolerance * scale)
+        if (
+            scale
+            and ours.shape == theirs.shape
+            and np.abs(ours - theirs).max() <= tolerance * scale < np.inf
+        ):
+            continue  # NumPy's own check takes longer than many a race.
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
 def compile_bytecode() -> None:
@@ -90,12 +96,13 @@ def race(
     *,
     pause: float = 0.01,
     is_warm: bool = False,
+    least_rounds: int = 3,
 ) -> dict[str, float]:
     """Seconds a call for each rival: the median over `rounds` turns of about `turn` seconds.
 
     JAX's results are awaited. Each turn follows a `pause`, in which the last rival's threads stop
-    spinning. A rival that takes over five turns for one call gets three rounds. Unless the rivals
-    are warm, each is called once beforehand.
+    spinning. A slow rival gets the rounds that fit in 25 turns, but at least `least_rounds`. Unless
+    the rivals are warm, each is called once beforehand.
     """
     timers = {name: _timer(rival) for name, rival in rivals.items()}
     first = {}
@@ -106,7 +113,7 @@ def race(
     times = {name: [once] if once > turn else [] for name, once in first.items()}
     for _ in range(rounds):
         for name, timer in timers.items():
-            if len(times[name]) < (3 if first[name] > 5 * turn else rounds):
+            if len(times[name]) < max(least_rounds, int(25 * turn / first[name])):
                 time.sleep(pause)
                 times[name].append(timer(max(1, int(turn / first[name]))))
     return {name: statistics.median(samples) for name, samples in times.items()}

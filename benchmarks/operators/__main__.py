@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 
 import jax
@@ -61,13 +62,19 @@ def main() -> None:
     # Compiling stock JAX's forms takes longer than racing them.
     jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "benchmarks"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    timings = []
+    timings, failed = [], set()
     with torch_process.started(options.torch_python, options.compile) as (version, torch_rivals):
         print(f"JAX {jax.__version__}, " + (f"PyTorch {version}" if version else "no PyTorch"))
         for case in cases:
             for mode in (mode for mode in modes_of(case) if mode in options.modes):
-                timings.append(measure(case, mode, torch_rivals, autotune=options.autotune))
-                report([result_of(timings[-1])])
+                try:
+                    timings.append(measure(case, mode, torch_rivals, autotune=options.autotune))
+                    report([result_of(timings[-1])])
+                except Exception:  # The other operators' races are still worth having.
+                    traceback.print_exc(limit=-3)
+                    failed.add(case.operator)
+    timings = [timing for timing in timings if timing.operator not in failed]
+    cases = [case for case in cases if case.operator not in failed]
     print()
     report(summary(timings))
     wanted = options.first_call or options.write
@@ -77,6 +84,8 @@ def main() -> None:
         from .publish import publish  # Only this needs matplotlib.
 
         publish(timings, first_calls, version, is_whole=not options.names)
+    if failed:
+        sys.exit(f"These failed and are left out: {', '.join(sorted(failed))}")
 
 
 if __name__ == "__main__":

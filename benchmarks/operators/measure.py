@@ -96,7 +96,7 @@ def measure(case: Case, mode: str, torch_rivals: Rivals, *, autotune: bool) -> T
 
     # Calls of microseconds are disturbed more often, so they get more and shorter turns.
     rounds, turn = (7, 0.003) if case.size in ("tiny", "small") else (5, 0.01)
-    seconds = race(rivals, rounds, turn, pause=0.001, is_warm=True)
+    seconds = race(rivals, rounds, turn, pause=0.001, is_warm=True, least_rounds=1)
     described = case.operator, case.size, case.shape, case.data, case.target, case.is_accelerated
     return Timing(*described, mode, seconds)
 
