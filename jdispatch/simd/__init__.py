@@ -3,9 +3,6 @@
 Every function also runs as plain Python, and Numba is imported only when a kernel is compiled.
 """
 
-import importlib
-from typing import Any
-
 from jdispatch.simd.arithmetic import (
     absolute,
     atan2,
@@ -159,11 +156,3 @@ __all__ = [
     "where",
     "write",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "HAS_AVX512":
-        return register_bytes() == 64
-    if name == "Vector" or name.startswith("emit_"):
-        return getattr(importlib.import_module("jdispatch.simd.native.emitters"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

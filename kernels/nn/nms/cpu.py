@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 import jdispatch as jd
-from jdispatch.simd import any_lane, lanes, load, where
+from jdispatch.simd import any_lane, integer_dtype, lanes, load, where
 
-from ...array._lanes import key_dtype
 from ...array._sorting_numba import read_keys, scratch, stable_order
 from .definition import round_down
 
@@ -24,7 +23,7 @@ def _overlap(kept_low: Any, kept_high: Any, low: float, high: float) -> Any:
 def _best_first(scores: np.ndarray) -> np.ndarray:
     """The order of `jnp.argsort(scores, descending=True)`."""
     count = len(scores)
-    keys, order = scratch(count, key_dtype(scores)), np.empty(count, np.int32)
+    keys, order = scratch(count, integer_dtype(scores)), np.empty(count, np.int32)
     read_keys(scores, 0, count, keys)
     stable_order(keys, count, -1, scratch(count, np.int64), order)
     return order
