@@ -102,7 +102,7 @@ def autotune(
     platform = compat.lowering_platform(device)
     rows: dict[Any, TunedCall] = {}
     while True:  # A new winner may call operators that the old one did not.
-        found = distinct(sites(Reader(platform).read(inspected_jaxpr(flat, arrays))))
+        found = distinct(sites(Reader(platform, tuning=True).read(inspected_jaxpr(flat, arrays))))
         new = {key: site for key, site in found.items() if key not in rows}
         rows.update({key: _row(site) for key, site in new.items()})
         pending = {

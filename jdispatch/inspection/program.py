@@ -157,9 +157,14 @@ class Reader:
     """
 
     def __init__(
-        self, platform: str, axes: Mapping[Any, int] | None = None, may_split: bool = False
+        self,
+        platform: str,
+        axes: Mapping[Any, int] | None = None,
+        *,
+        may_split: bool = False,
+        tuning: bool = False,
     ) -> None:
-        self.platform, self.may_split = platform, may_split
+        self.platform, self.may_split, self._tuning = platform, may_split, tuning
         self._axes = axes or {}
         self._sites: dict[tuple[Any, ...], Site] = {}
 
@@ -243,7 +248,7 @@ class Reader:
         )
 
     def _target(self, findings: list[Finding], observe: Any = None) -> Target:
-        return Target(self.platform, observe=observe, report=findings.append)
+        return Target(self.platform, observe=observe, report=findings.append, tuning=self._tuning)
 
     def _carried(self, jaxpr: Any, mark: carrier.Mark, values: Sequence[Any] | None) -> Block:
         findings: list[Finding] = []

@@ -33,7 +33,7 @@ def record(
 
     It runs only as much of `fn` as their operands need, as one program, and nothing with an effect.
     """
-    reader = Reader(compat.lowering_platform(device_of(arrays)))
+    reader = Reader(compat.lowering_platform(device_of(arrays)), tuning=True)
     jaxpr = inspected_jaxpr(fn, arrays)
     found: list[Site] = []
 

@@ -37,6 +37,8 @@ class Target:
     """Told of each finding of the rewriting pass."""
     mapped: bool = False
     """Whether a `vmap` is still to be applied to the code, so that the pass has to wait."""
+    tuning: bool = False
+    """Whether the pass is to call an operator wherever one of its kernels could win a race."""
 
     @classmethod
     def of(cls, ctx: Any, platform: str | None = None) -> "Target":

@@ -278,6 +278,9 @@ class _Search:
                 numbers = _numbers(pattern, loose)
                 if numbers is None or len(loose.arguments) != len(pattern.tensors):
                     continue
+                values = root, *loose.arguments.values()
+                if not all(isinstance(n, int) and n for value in values for n in value.shape):
+                    continue
                 offered = matching.arrangements(loose)[:_TRIES] or [matching.as_they_are(loose)]
                 for arrangement in offered:
                     if found := self._confirmed(pattern, numbers, arrangement):
@@ -288,8 +291,6 @@ class _Search:
         self, pattern: Pattern, numbers: Mapping[str, float], arrangement: Arrangement
     ) -> _Found | None:
         types, result = _types(arrangement.arguments), arrangement.result
-        if not all(isinstance(n, int) and n for n in sum((x.shape for x in types), result.shape)):
-            return None
         wanted = jax.ShapeDtypeStruct(result.shape, result.value.dtype)
         for options in pattern.options_for(types, wanted):
             attributes = {**options, **numbers}

@@ -18,7 +18,7 @@ from jdispatch.primitive.expansion import kernel_call
 from jdispatch.primitive.tracing import equations
 from jdispatch.registry import routes
 from jdispatch.registry.kernel import CATCH_ALL
-from jdispatch.registry.selection import choose
+from jdispatch.registry.selection import choose, eligible
 from jdispatch.rewriting.graph import Graph, Site, Value
 from jdispatch.rewriting.scope import Scope
 from jdispatch.rewriting.splicing import Builder, either_p
@@ -255,7 +255,8 @@ def verdict(parts: Sequence[Replacement], scope: Scope, must_fold: bool) -> tupl
             return False, f"no kernel of {name} can take it"
         if must_fold and is_mapped and described.batch_shape is not None:
             return False, ""
-        if choice.kernel.name == CATCH_ALL and (len(table.kernels) > 1 or call.pin):
+        is_plain = choice.kernel.name == CATCH_ALL and (len(table.kernels) > 1 or call.pin)
+        if is_plain and not (scope.target.tuning and len(eligible(table, described)) > 1):
             why = "; ".join(f"`{kernel}`: {text}" for kernel, text in choice.rejected.items())
             refusals.append(f"{name} would run its catch-all ({why or 'it is pinned'})")
         elif is_split and choice.kernel.is_foreign and (is_mapped or not described.batch_shape):

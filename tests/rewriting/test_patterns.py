@@ -105,6 +105,14 @@ def test_the_operator_brings_its_derivative(op):
         np.testing.assert_allclose(fn(W)[1], jax.grad(stopped)(W), rtol=1e-5)
 
 
+def test_an_export_with_symbolic_shapes(op):
+    op.register_vjp(lambda g, out, x, weight, floor: (g * 7, None))
+    loss = lambda x: (jnp.tanh(rows(x) + 0.5) * W).sum()  # noqa: E731
+    rows_of_five = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5"), np.float32)
+    exported = jax.export.export(jax.jit(jax.grad(jd.accelerate(loss))))(rows_of_five)
+    np.testing.assert_allclose(exported.call(X[0]), jax.grad(loss)(X[0]), rtol=1e-4)
+
+
 def test_a_pattern_goes_with_its_library(ns):
     f = jax.jit(jd.accelerate(lambda x: shrink(x, W, 0.5)))
     before = f(W)
@@ -151,3 +159,4 @@ def test_autotune(lib):
     (call,) = jd.autotune(jd.accelerate(f), W, force=True).calls
     assert call.kernel == "default" and "cpu" in call.rejected
     assert not is_replaced(f, W)
+    assert jd.autotune(jd.accelerate(f), W, force=True).calls[0].timed
