@@ -19,8 +19,18 @@ _add("array.scans.routes", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumex
 _add("array.sorting.routes", "sort")
 _add("array.sparse.routes", "scatter-add", "bcoo_dot_general", "bcoo_dot_general_sampled")
 _add("array.top_k.routes", "top_k")
+_add("array.counting.patterns", "cumsum+scatter-add+rem")
+_add("array.quantile.patterns", "sort+floor", "sort+ceil")
+_add("array.searchsorted.patterns", "scan+convert_element_type")
+_add("array.unique.patterns", "sort+cumsum+scatter-add")
+
+# linalg
+_add("linalg.orthogonal.routes", "eigh", "svd")
+_add("linalg.products.routes", "dot_general")
+_add("linalg.solving.routes", "cholesky")
 
 # random
+_add("random.gamma.routes", "random_gamma", "random_poisson")
 _add("random.threefry.routes", "random_bits", "random_split", "random_fold_in")
 
 # nn

@@ -69,5 +69,5 @@ def accelerated(fn, *args, calls):
     """The results of `fn` with `jd.accelerate` and without. It must call just these operators."""
     fast = jax.jit(jd.accelerate(fn))
     called = {call.op.partition("::")[2] for call in jd.explain(fast, *args).calls}
-    assert called == set(calls.split())
+    assert called == set(calls.split()), called
     return fast(*args), jax.jit(fn)(*args)

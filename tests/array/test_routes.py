@@ -57,3 +57,32 @@ def test_scans():
 
     calls = "cumsum_columns cumprod_columns cumlogsumexp_columns cummax_columns recurrence_columns"
     assert_close(*accelerated(scans, normal(9, 20), calls=calls))
+
+
+TABLE = np.sort(ROWS[0])
+PATTERNS = {
+    "median": (lambda x: jnp.median(x[:9], 1), "ranked_rows"),
+    "flat median": (lambda x: jnp.median(x[:6]), "ranked_rows"),
+    "percentiles": (
+        lambda x: jnp.percentile(x[:6], jnp.array([5.0, 50]), 1),
+        "ranked_rows",
+    ),
+    "quantile": (lambda x: jnp.quantile(x[:6], 2 / 99, 1), "ranked_rows"),
+    "searchsorted": (lambda x: jnp.searchsorted(TABLE, x.ravel(), "right"), "count_before"),
+    "searchsorted rows": (lambda x: jnp.searchsorted(TABLE, x), "count_before"),
+    "searchsorted integers": (
+        lambda x: jnp.searchsorted(jnp.arange(99), BINS + x.size),
+        "count_before",
+    ),
+    "unique": (lambda x: jnp.unique(x, size=300), "unique_rows"),
+    "filled unique": (lambda x: jnp.unique(x[7].astype(int), size=9, fill_value=7), "unique_rows"),
+    "nonzero": (lambda x: jnp.flatnonzero(x > 1, size=700), "nonzero_rows"),
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_patterns(name):
+    fn, calls = PATTERNS[name]
+    ours, theirs = accelerated(fn, ROWS, calls=calls)
+    assert ours.dtype == theirs.dtype
+    np.testing.assert_allclose(ours, theirs, 1e-6 if "ile" in name else 0)

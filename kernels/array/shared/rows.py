@@ -135,3 +135,8 @@ def comparisons(count: Any, among: Any) -> Any:
 def is_plain(x: jax.Array) -> bool:
     """Whether a route may take `x`: it is not empty, and holds neither keys nor tiny formats."""
     return bool(x.size and x.dtype.name in _PLAIN)
+
+
+def sizes_like(*_: Any, result: Any = None) -> list[dict[str, int]]:
+    """A pattern's `options`, where the argument `size` is that of the result."""
+    return [{"size": 5 if result is None else result.size}]

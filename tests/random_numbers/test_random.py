@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from array_samples import accelerated, assert_identical
+from array_samples import accelerated, assert_identical, kernels_of
+from checks import assert_close
 from jax import random
 
 import jdispatch as jd
@@ -55,3 +56,31 @@ def test_opcheck():
     assert jd.opcheck(jd.ops.random.threefry, (keys, np.uint32([0, 1, 2, 2**32 - 2]), 19)).passed
     with pytest.raises(jd.DispatchError, match="count"):
         jd.ops.random.threefry_bits(keys, -1)
+
+
+@pytest.mark.parametrize("sampler", [random.gamma, random.loggamma])
+def test_gamma(sampler):
+    a = np.geomspace(0.05, 1e4, 6000, dtype=np.float32).reshape(2, -1)
+    draws = jax.vmap(sampler)
+    fast = jax.jit(jd.accelerate(draws))
+    keys = random.split(random.key(3))
+    assert "batches" in kernels_of(fast, keys, a)
+    for shapes in (a, a + 1, np.ones_like(a)):
+        assert_identical(fast(keys, shapes), draws(keys, shapes))
+
+
+def test_gamma_has_the_derivative_of_jax():
+    a, key = jnp.array([0.3, 1, 2.5, 40]), random.key(0)
+    data = random.key_data(random.split(key, 4))
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda a, draw=draw: draw(a).sum()))(a)
+        for draw in (lambda a: jd.ops.random.gamma(data, a), lambda a: random.gamma(key, a))
+    )
+    assert_close(ours, theirs)
+
+
+def test_poisson():
+    rates = np.geomspace(0.1, 500, 20_000, dtype=np.float32)
+    fast = jax.jit(jd.accelerate(random.poisson)).lower(random.key(1), rates)
+    assert "jdispatch_numba" in fast.as_text()
+    assert_identical(fast.compile()(random.key(1), rates), random.poisson(random.key(1), rates))

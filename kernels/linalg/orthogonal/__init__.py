@@ -1,0 +1,3 @@
+"""`linalg::qr`, `eigh` and `svd`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`linalg::matmul`."""
+
+from . import definition  # noqa: F401

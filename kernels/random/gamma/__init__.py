@@ -1,0 +1,3 @@
+"""`random::gamma`."""
+
+from . import definition  # noqa: F401
