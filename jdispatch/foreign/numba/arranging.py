@@ -26,13 +26,16 @@ class Unsupported(Exception):
 class Arranger:
     """Gives each argument and output its node in the layout, and gathers the numbers."""
 
-    def __init__(self, frame: HostCall, per_row: bool, zeroed: bool, sums_copies: bool) -> None:
+    def __init__(
+        self, frame: HostCall, per_row: bool, zeroed: bool, sums_copies: bool, half_as_bits: bool
+    ) -> None:
         self.frame, self.per_row, self.zeroed, self.sums_copies = (
             frame,
             per_row,
             zeroed,
             sums_copies,
         )
+        self.half_as_bits = half_as_bits
         self.numbers: list[int] = []
         self._with_tables = False
 
@@ -56,6 +59,8 @@ class Arranger:
             return Group(kind, tuple(names), tuple(self._node(item, view) for item in items))
 
         if isinstance(value, Slot):
+            if self.half_as_bits and value.dtype in (jnp.float16, jnp.bfloat16):
+                value = dataclasses.replace(value, dtype=np.dtype(np.uint16))
             _require(value.dtype)
             return view(value)
         if isinstance(value, np.dtype):

@@ -43,6 +43,7 @@ def numba_kernel(
     fastmath: bool | Iterable[str] | None = None,
     boundscheck: bool | None = None,
     dtypes: Iterable[Any] | None = None,
+    half_as_bits: bool = False,
 ) -> Any:
     """Makes a CPU kernel of a function that Numba can compile. Works bare and with options.
 
@@ -63,6 +64,7 @@ def numba_kernel(
         fastmath: As for `numba.njit`. Off by default.
         boundscheck: Whether an index out of range raises. On by default.
         dtypes: Pass the kernel over unless the first array's dtype is one of these.
+        half_as_bits: Take float16 and bfloat16 arrays, which Numba lacks, as uint16 ones.
     """
     if per_row and tasks is not None:
         raise RegistrationError("a Numba kernel takes `per_row` or `tasks`, not both")
@@ -76,7 +78,16 @@ def numba_kernel(
     def decorate(fn: Callable[..., Any] | str) -> NumbaKernel:
         host.check_function("numba_kernel", fn)
         return NumbaKernel(
-            fn, per_row, tasks, copies, flat_batch, specialize, zeroed, options, allowed
+            fn,
+            per_row,
+            tasks,
+            copies,
+            flat_batch,
+            specialize,
+            zeroed,
+            options,
+            allowed,
+            half_as_bits,
         )
 
     return decorate if fn is None else decorate(fn)
@@ -123,6 +134,7 @@ class NumbaKernel(ForeignKernel):
     zeroed: bool
     options: dict[str, Any]
     dtypes: tuple[np.dtype, ...] | None
+    half_as_bits: bool
 
     kind = "numba"
 
@@ -169,7 +181,8 @@ class NumbaKernel(ForeignKernel):
             is_function = inspect.isfunction(getattr(source, "py_func", source))
             source = record(source, self.options).digest(exact) if is_function else source
         rules = self.per_row, self.tasks, self.copies, self.flat_batch, self.specialize
-        return fingerprint((source, *rules, self.zeroed, self.dtypes, installation.is_disabled()))
+        types = self.dtypes, self.half_as_bits
+        return fingerprint((source, *rules, *types, self.zeroed, installation.is_disabled()))
 
     def python_code(self) -> Any:
         source: Any = self.source
@@ -209,7 +222,7 @@ class NumbaKernel(ForeignKernel):
         return str(name).startswith(_SHIPPED)
 
     def _arranger(self, frame: HostCall) -> Arranger:
-        return Arranger(frame, self.per_row, self.zeroed, self.sums_copies)
+        return Arranger(frame, self.per_row, self.zeroed, self.sums_copies, self.half_as_bits)
 
     def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         if self.flat_batch:
