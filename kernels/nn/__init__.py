@@ -10,3 +10,6 @@ from . import (  # noqa: F401
     normalization,
     pooling,
 )
+from .attention.flax import flax_attention
+
+__all__ = ["flax_attention"]

@@ -17,6 +17,7 @@ from row_samples import (
 from vision_samples import nn, pinned, with_gradients
 
 import jdispatch as jd
+from jdispatch_kernels.nn import flax_attention
 
 stock = jax.nn.dot_product_attention
 
@@ -103,6 +104,62 @@ def test_masks_with_few_axes_and_no_batch(mask_shape):
     arrays = [x[0] for x in heads(rng, 1, 4, 5, 2, 1, 3)[1:]]
     args = *arrays, floats(rng, *mask_shape), np.asarray(rng.random(mask_shape) < 0.7)
     assert_within(nn.attention(*args), jax.jit(stock)(*args))
+
+
+@pytest.mark.parametrize(
+    ("t", "s", "has_bias", "options"),
+    [
+        (9, 12, True, {"query_seq_lengths": [9, 4], "key_value_seq_lengths": [7, 12]}),
+        (9, 12, False, {"query_seq_lengths": [0, 4], "local_window_size": 2}),
+        (12, 9, False, {"key_value_seq_lengths": [3, 9], "local_window_size": (1, 0)}),
+        (333, 333, False, {"local_window_size": (20, 7)}),
+        (
+            333,
+            333,
+            False,
+            {"local_window_size": 30, "is_causal": True, "query_seq_lengths": [9, 333]},
+        ),
+    ],
+)
+def test_windows_and_lengths_agree_with_stock_jax(t, s, has_bias, options):
+    rng = np.random.default_rng(0)
+    args = heads(rng, 2, t, s, 2, 1, 8) + [floats(rng, t, s)] * has_bias
+    options = {name: np.int32(x) if isinstance(x, list) else x for name, x in options.items()}
+    ours = using("default", with_gradients(functools.partial(nn.attention, **options)))
+    assert_within(ours(*args), jax.jit(with_gradients(functools.partial(stock, **options)))(*args))
+
+
+def test_a_window_makes_the_work_linear():
+    def flops(length):
+        x = jax.ShapeDtypeStruct((1, length, 2, 16), np.float32)
+        return jd.cost(functools.partial(nn.attention, local_window_size=32), x, x, x).flops
+
+    assert flops(4096) <= 2.1 * flops(2048)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_it_serves_as_flaxs_attention_fn(dropout):
+    try:
+        from flax import linen, nnx
+    except (ImportError, AttributeError):
+        pytest.skip("needs a Flax that works with this JAX")
+    x = floats(np.random.default_rng(0), 2, 6, 8)
+    mask = linen.make_causal_mask(x[..., 0])
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(function):
+        options = {"dropout_rate": dropout, "deterministic": False, "precision": "highest"}
+        old = linen.MultiHeadAttention(
+            2, attention_fn=function or linen.dot_product_attention, **options
+        )
+        new = nnx.MultiHeadAttention(
+            2, 8, attention_fn=function or nnx.dot_product_attention, decode=False,
+            rngs=nnx.Rngs(0), **options,
+        )  # fmt: skip
+        return old.init_with_output(jax.random.key(0), x, mask=mask)[0], new(x, is_causal=True)
+
+    assert_within(run(flax_attention), run(None))
+    assert ("nn::attention" in str(jax.make_jaxpr(lambda: run(flax_attention))())) == (not dropout)
 
 
 def test_several_batch_axes_broadcast():

@@ -93,7 +93,13 @@ def test_any_geometry(seed):
 @pytest.mark.parametrize(
     ("image", "weight", "options", "kernels"),
     [
-        ((3, 19, 21, 35), (3, 3, 35, 53), {}, {"winograd", "by_pixels"}),
+        ((3, 19, 21, 35), (3, 3, 35, 53), {}, {"winograd", "winograd_by_pixels"}),
+        (
+            (3, 5, 7, 130),
+            (3, 3, 130, 150),
+            {"padding": (0, 2, 1, 1)},
+            {"winograd", "winograd_by_filters"},
+        ),
         ((2, 5, 7, 200), (2, 2, 200, 170), {"stride": 2}, {"tiles", "by_filters"}),
         ((1, 90, 700), (5, 700, 3), {"padding": 0}, {"tiles", "by_pixels"}),
         ((1, 40_000, 1), (33, 1, 1), {"padding": 32}, {"tiles", "by_pixels"}),

@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_within
@@ -21,13 +22,19 @@ def arguments(rows, terms, channels, transposed, residual=True):
 
 
 def check(x, weight, affine, residual, transposed, clip, gated, kernel="tiles"):
-    if kernel == "tiles":
+    if kernel != "default":
         pytest.importorskip("numba")
     with jd.use_kernel(jd.ops.nn.fused_linear, kernel):
         actual = jd.ops.nn.fused_linear(x, weight, affine, residual, transposed, clip, gated)
+    weight = np.float32(weight)
     y = np.float64(x) @ (weight.T if transposed else weight) * affine[0] + affine[1]
     y = y if residual is None else y + residual
-    terms = np.abs(x) @ np.abs(weight.T if transposed else weight) * np.abs(affine[0]) + 1
+    terms = (
+        np.abs(x)
+        @ np.abs(np.nan_to_num(weight.T if transposed else weight, posinf=0))
+        * np.abs(affine[0])
+        + 1
+    )
     y = np.clip(y, *clip)
     expected = (y * np.clip(y / 6 + 0.5, 0, 1) if gated else y) * affine[2] + affine[3]
     assert_within(actual, expected, 1e-6, np.nan_to_num(terms * np.abs(affine[2])) + 1)
@@ -61,6 +68,34 @@ def test_nan_stays_in_its_row_and_its_channel(kernel, residual):
 def test_a_long_sum_of_one_sign_stays_accurate(kernel):
     x, weight, *others = arguments((16,), 200_000, 3, True)
     check(x + np.float32(100), weight + np.float32(3), *others, ANY, False, kernel)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "rows", "transposed"),
+    [
+        ("few_rows", "float32", 3, True),
+        ("few_rows", "bfloat16", 1, True),
+        ("tiles", "bfloat16", 20, True),
+        ("tiles", "bfloat16", 1, False),
+    ],
+)
+@pytest.mark.parametrize(("terms", "channels"), [(67, 2051), (30_000, 5)])
+def test_few_rows_and_bfloat16_weights(kernel, dtype, rows, transposed, terms, channels):
+    x, weight, *others = arguments((rows,), terms, channels, transposed)
+    weight[3, 3] = np.inf
+    check(x + np.float32(9), (weight + 1).astype(dtype), *others, (-1e9, 1e9), False, kernel)
+
+
+def test_bfloat16_weights_are_not_copied():
+    pytest.importorskip("numba")
+    arrays = [jnp.asarray(x, jnp.bfloat16) for x in arguments((1,), 512, 1024, True)[:4]]
+    compiled = (
+        jax.jit(lambda *a: jd.ops.nn.fused_linear(*a, True, ANY, False)).lower(*arrays).compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < arrays[1].nbytes / 10
+    x, weight, (a, b, c, d), residual = (np.asarray(array, float) for array in arrays)
+    assert compiled(*arrays).dtype == jnp.bfloat16
+    assert_within(compiled(*arrays), (x @ weight.T * a + b + residual) * c + d, 2**-8)
 
 
 def test_it_passes_opcheck():

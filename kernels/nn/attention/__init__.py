@@ -1,3 +1,3 @@
 """`nn::attention`."""
 
-from . import definition  # noqa: F401
+from . import definition, windowed  # noqa: F401

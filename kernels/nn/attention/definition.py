@@ -16,7 +16,7 @@ from . import traced as _attention_jax
 from .traced import BLOCK, backward_of, with_rank
 
 Array = jax.Array
-_HEADS = "Float<*b t n h> query, Float<*b s k h> key, Float<*b s k h> value"
+HEADS = "Float<*b t n h> query, Float<*b s k h> key, Float<*b s k h> value"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class AllKeysOrNone(jd.traits.Trait):
 
 
 @jd.op(
-    f"nn::attention({_HEADS}, Real<*#b #n #t #s>? bias=None, Bool<*#b #n #t #s>? mask=None, *,"
+    f"nn::attention({HEADS}, Real<*#b #n #t #s>? bias=None, Bool<*#b #n #t #s>? mask=None, *,"
     " float? scale=None, bool is_causal=False) -> Float<*b t n h>",
     traits=[jd.traits.Batched, GroupedHeads],
     preferred=True,
@@ -72,7 +72,7 @@ def attention(*arrays: Any, scale: float | None, is_causal: bool) -> Array:
 
 
 @jd.op(
-    f"nn::attention.few_axes({_HEADS}, Real<...>? bias=None, Bool<...>? mask=None, *,"
+    f"nn::attention.few_axes({HEADS}, Real<...>? bias=None, Bool<...>? mask=None, *,"
     " float? scale=None, bool is_causal=False) -> Float<*b t n h>",
     composite=True,
 )
@@ -85,7 +85,7 @@ def _few_axes(
 
 
 @jd.op(
-    f"nn::attention_backward(Float<*b t n h> grad, {_HEADS}, Real<*#b #n #t #s>? bias,"
+    f"nn::attention_backward(Float<*b t n h> grad, {HEADS}, Real<*#b #n #t #s>? bias,"
     " Bool<*#b #n #t #s>? mask, *, float? scale=None, bool is_causal=False, int bias_keys=0)"
     " -> (Float<*b t n h> dquery, Float<*b s n h> dkey, Float<*b s n h> dvalue,"
     " Float<*b n t bias_keys> dbias)",

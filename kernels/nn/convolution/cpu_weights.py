@@ -12,13 +12,13 @@ import numpy as np
 import jdispatch as jd
 from jdispatch.simd import aligned_empty, share
 
-from ..shared.products import Shape, copy_row, multiply, multiply_lanes
+from ..shared.products import Shape, copy_row, multiply_lanes, multiply_listed
 from ..shared.regions import FOLDED, list_positions, list_taps, own, select
 from ..shared.tile import PANEL
 from .cpu_direct import Plan, plan
 
 # A panel of so many pixels' gradients stays in the first-level cache.
-DENSE_PIXELS = 256
+DENSE_PIXELS = 128
 LANEWISE_PIXELS = 64
 # Running sums move to float64 after so many additions, so that long sums stay accurate.
 ADDITIONS = 32
@@ -49,7 +49,7 @@ def sum_dense(
                 for i in range(count):
                     terms[i, 0], terms[i, 1] = listed[i, 0], i * PANEL
                     copy_row(packed, i * PANEL, grad, listed[i, 1] + first, width)
-                multiply(
+                multiply_listed(
                     (out, first), (x, group * p.depth, 0), (packed, 0, 0, 0), rows, terms,
                     Shape(n_rows, width, count, 1, DENSE_PIXELS, (0, 0)), True, None, None,
                 )  # fmt: skip

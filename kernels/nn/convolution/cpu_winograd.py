@@ -52,6 +52,14 @@ KEPT = 1 << 16
 Triple = tuple[int, int, int]
 
 
+@jd.numba_helper
+def corner_of(block: int, height: int, width: int) -> Triple:
+    """The image, the row and the column of a block's first result."""
+    row, left = divmod(block, (width + 1) // 2)
+    image, top = divmod(row, (height + 1) // 2)
+    return image, 2 * top, 2 * left
+
+
 @jd.numba_helper(inline=True)
 def _spread_taps(a: Any, b: Any, c: Any) -> tuple[Any, Any, Any, Any]:
     return a, (a + c + b) * 0.5, (a + c - b) * 0.5, c
@@ -158,8 +166,7 @@ def convolve(
     """Takes the arguments of `cpu_direct`'s functions."""
     shape, (images, planes, height, width, filters) = shapes[0][2:], shapes[1]
     channels, above, before, filters_first = shape[2], settings[2][2], settings[2][4], layout[2]
-    down, across = (height + 1) // 2, (width + 1) // 2
-    total = images * planes * down * across
+    total = images * planes * ((height + 1) // 2) * ((width + 1) // 2)
     if task == 0:
         use_huge_pages(out)
     parts = row_parts(n_tasks, total, BLOCKS)
@@ -183,8 +190,7 @@ def convolve(
     for run in range(start, stop if begin < end else start, most):
         blocks = min(most, stop - run)
         for block in range(blocks):
-            row, left = divmod(run + block, across)
-            image, top, left = row // down, row % down * 2, left * 2
+            image, top, left = corner_of(run + block, height, width)
             corners[block, 0], corners[block, 1], corners[block, 2] = image, top, left
             transform_block(
                 mixed, block * pitch, mixed_step, x, shape, (image, top - above, left - before)

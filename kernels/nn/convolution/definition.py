@@ -254,12 +254,21 @@ def _forward_kernel(method: Callable[[Convolution], str], dtypes: tuple[str, ...
     )  # fmt: skip
 
 
-def _backward_kernel(tasks: Callable[[Convolution], int], by_pixels: bool) -> Any:
+def _backward_kernel(by_pixels: bool, is_winograd: bool) -> Any:
+    def constants(*arguments: Any) -> tuple[bool, ...]:
+        return (by_pixels,) if is_winograd else (_summed(*arguments).is_lanewise, by_pixels)
+
+    def tasks(*arguments: Any) -> int:
+        c = _summed(*arguments)
+        if by_pixels:
+            return _pixel_tasks(c)
+        # Each of Winograd's tasks transforms all the pixels, however few its filters are.
+        return min(_filter_tasks(c), os.cpu_count() or 1) if is_winograd else _filter_tasks(c)
+
     return jd.numba_kernel(
-        f"{__package__}.cpu_weights:weight_gradient",
-        tasks=lambda *arguments: tasks(_summed(*arguments)),
-        specialize=lambda *arguments: (_summed(*arguments).is_lanewise, by_pixels),
-        copies=by_pixels, flat_batch=True, dtypes=FLOATS, boundscheck=False,
+        f"{__package__}.cpu{'_winograd' * is_winograd}_weights:weight_gradient", tasks=tasks,
+        specialize=constants, copies=by_pixels, flat_batch=True, boundscheck=False,
+        dtypes=("float32",) if is_winograd else FLOATS,
     )  # fmt: skip
 
 
@@ -269,15 +278,16 @@ def _suits_filters(c: Convolution, *arrays: Any) -> bool:
     return _suits_host(c, *arrays) and has_many and _filter_tasks(c) >= min(_pixel_tasks(c), 4)
 
 
+def _suits_winograd(c: Convolution, *arrays: Any) -> bool:
+    return have_one_dtype(*arrays) and suits_winograd(c)
+
+
 # XLA's CPU convolution takes groups one at a time, and inside a loop it has no fast path at all.
 _register(conv3d, _convolved, {
     "shifted": (_suits_shifts, functools.partial(_traced, by_shifts)),
     "rearranged": (_needs_rearranging, _rearranged_forward),
     "tiles": (_suits_host, _forward_kernel(direct_method, FLOATS)),
-    "winograd": (
-        lambda c, *arrays: have_one_dtype(*arrays) and suits_winograd(c),
-        _forward_kernel(lambda c: "winograd", ("float32",)),
-    ),
+    "winograd": (_suits_winograd, _forward_kernel(lambda c: "winograd", ("float32",))),
 })  # fmt: skip
 _register(weight_backward, _summed, {
     "shifted": (
@@ -287,8 +297,13 @@ _register(weight_backward, _summed, {
         ),
     ),
     "rearranged": (_needs_rearranging, _rearranged_backward),
-    "by_pixels": (_suits_host, _backward_kernel(_pixel_tasks, True)),
-    "by_filters": (_suits_filters, _backward_kernel(_filter_tasks, False)),
+    "by_pixels": (_suits_host, _backward_kernel(True, False)),
+    "by_filters": (_suits_filters, _backward_kernel(False, False)),
+    "winograd_by_pixels": (_suits_winograd, _backward_kernel(True, True)),
+    "winograd_by_filters": (
+        lambda *call: _suits_winograd(*call) and _suits_filters(*call),
+        _backward_kernel(False, True),
+    ),
 })  # fmt: skip
 conv3d.register_interface(jd.interfaces.Autocast, jd.interfaces.Autocast.LOWER)
 
@@ -326,11 +341,16 @@ def _(
 
 @conv3d.register_jvp
 def _(
-    tangents: Any, output: Array, input: Array, weight: Array, bias: Any, *settings: Any
-) -> Array:
+    tangents: Any, output: Array, input: Array, weight: Array, bias: Any, *settings: Any,
+    needs_grad: Sequence[bool],
+) -> Array:  # fmt: skip
     dinput, dweight, dbias = tangents
-    total = conv3d(dinput, weight, dbias, *settings)
-    return total + conv3d(input, dweight, None, *settings).astype(total.dtype)
+    terms = [conv3d(dinput, weight, None, *settings)] if needs_grad[0] else []
+    terms += [conv3d(input, dweight, None, *settings)] if needs_grad[1] else []
+    if bias is not None and needs_grad[2]:
+        shift = _convolved(input, weight, bias, *settings).along_filters(dbias)
+        terms.append(jnp.broadcast_to(shift, output.shape))
+    return functools.reduce(jnp.add, (term.astype(output.dtype) for term in terms))
 
 
 @weight_backward.register_vjp

@@ -9,15 +9,17 @@ import numpy as np
 from jax import Array, lax
 
 import jdispatch as jd
+from jdispatch.simd import task_count
 
 from ...windows import Ints, Window, slide
 from ..convolution.definition import direct_method, fits_tiles, forward_tasks, suits_winograd
 from ..convolution.interface import convolve
 from ..convolution.traced import Convolution
 from ..shared.epilogue import finish_array
-from ..shared.rows import host_kernel
+from ..shared.rows import host_kernel, widened
 
 _EPILOGUE = "float[2] clip, bool gated"
+_WEIGHTS = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 
 
 def _finish(y: Array, affine: Array, residual: Any, clip: Sequence[float], gated: bool) -> Array:
@@ -93,7 +95,8 @@ def fused_linear(
 ) -> Array:  # fmt: skip
     """`activation(x @ weight * a + b + residual) * c + d`, with the rest as in `fused_conv2d`.
 
-    `weight` is `[k, n]`, or `[n, k]` if `transposed`, as `torch.nn.Linear` keeps it.
+    `weight` is `[k, n]`, or `[n, k]` if `transposed`, as `torch.nn.Linear` keeps it. The CPU
+    kernels read a bfloat16 `weight` without converting all of it, and sum in float32.
     """
     dtype = _multiplied(x, weight, affine, residual, transposed, clip, gated).dtype
     contraction = ((x.ndim - 1,), (int(transposed),)), ((), ())
@@ -131,10 +134,25 @@ def _are_singles(*arrays: Any) -> bool:
     return all(array is None or array.dtype == np.float32 for array in arrays)
 
 
+def _reads_weight(x: Any, weight: Any, affine: Any, residual: Any, *others: Any) -> bool:
+    is_large = _product(x, weight, affine).products >= 1 << 16
+    return bool(_are_singles(x, affine, residual) and weight.dtype in _WEIGHTS and is_large)
+
+
 def _has_many_rows(*arguments: Any) -> bool:
-    """Few rows don't repay the copying of the weights, and XLA fuses a small product well."""
+    """Few rows don't repay the copying of the weights, unless XLA would convert those anyway."""
+    c, is_half = _product(*arguments), arguments[1].dtype == jnp.bfloat16
+    return _reads_weight(*arguments) and (is_half or (c.pixels >= 16 and c.products >= 1 << 19))
+
+
+def _has_few_rows(*arguments: Any) -> bool:
+    c, transposed = _product(*arguments), arguments[4]
+    return bool(_reads_weight(*arguments) and transposed and c.pixels <= 8 and c.channels >= 64)
+
+
+def _few_row_tasks(*arguments: Any) -> int:
     c = _product(*arguments)
-    return bool(_are_singles(*arguments[:4]) and c.pixels >= 16 and c.products >= 1 << 19)
+    return task_count(c.products // 2, c.filters // 32)
 
 
 def _register_convolution(
@@ -160,8 +178,27 @@ _register_convolution("tiles", fits_tiles, direct_method)
 _register_convolution("winograd", suits_winograd, lambda c: "winograd")
 fused_linear.register_kernel("cpu", name="tiles", when=_has_many_rows)(
     host_kernel(
-        "fused.cpu:linear",
-        lambda *arguments: forward_tasks(_product(*arguments), 4),
-        flat_batch=True,
+        "fused.cpu:linear", lambda *arguments: forward_tasks(_product(*arguments), 4),
+        flat_batch=True, half_as_bits=True,
     )
-)
+)  # fmt: skip
+fused_linear.register_kernel("cpu", name="few_rows", when=_has_few_rows)(
+    host_kernel(
+        "fused.cpu_few_rows:linear", _few_row_tasks, flat_batch=True, half_as_bits=True,
+        specialize=lambda x, weight, *_: (bool(weight.dtype == jnp.bfloat16),),
+    )
+)  # fmt: skip
+
+
+def _needs_widening(x: Any, weight: Any, affine: Any, residual: Any, *others: Any) -> bool:
+    dtypes = {array.dtype for array in (x, weight, affine, residual) if array is not None}
+    is_large = _product(x, weight, affine).products >= 1 << 16
+    return bool(dtypes <= {*_WEIGHTS} and not _are_singles(x, affine, residual) and is_large)
+
+
+@fused_linear.register_kernel("cpu", name="widened", when=_needs_widening)
+def _(x: Array, weight: Array, affine: Array, residual: Array | None, *others: Any) -> Array:
+    """Only the weights are large, and the other kernels read those in bfloat16."""
+    dtype = _multiplied(x, weight, affine, residual, *others).dtype
+    x, affine, residual = jax.tree.map(widened, (x, affine, residual))
+    return fused_linear(x, weight, affine, residual, *others).astype(dtype)

@@ -8,6 +8,8 @@ import numpy as np
 import jdispatch as jd
 from jdispatch.simd import (
     LANES,
+    bitcast,
+    convert,
     lanes,
     load,
     load_first,
@@ -105,9 +107,10 @@ def _finish(out: Any, b: Any, places: Any, rows: tuple[int, int], width: int, en
             finish_into(array, at, width - column, y, maps, residual, activation)
 
 
-def _multiplier(lanewise: bool) -> Callable[..., int]:
-    wide, narrow = tile_of(PANEL, lanewise), tile_of(NARROW, lanewise)
-    half, has_half = (tile_of(HALF, lanewise), True) if HALF > NARROW else (narrow, False)
+def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
+    kind = lanewise, is_flat
+    wide, narrow = tile_of(PANEL, *kind), tile_of(NARROW, *kind)
+    half, has_half = (tile_of(HALF, *kind), True) if HALF > NARROW else (narrow, False)
 
     @jd.numba_helper
     def multiply(
@@ -162,7 +165,9 @@ def _multiplier(lanewise: bool) -> Callable[..., int]:
     return multiply
 
 
-multiply, multiply_lanes = _multiplier(False), _multiplier(True)
+multiply = _multiplier(lanewise=False, is_flat=False)
+multiply_listed = _multiplier(lanewise=False, is_flat=True)
+multiply_lanes = _multiplier(lanewise=True, is_flat=True)
 
 
 @jd.numba_helper
@@ -177,8 +182,15 @@ def row_parts(n_tasks: int, rows: int, least: int) -> int:
 @jd.numba_helper(inline=True)
 def copy_row(packed: np.ndarray, at: int, source: np.ndarray, start: int, width: int) -> None:
     """Fills a row of a panel with `width` numbers, and zeros after them."""
-    for lane in range(0, PANEL, lanes(packed)):
-        store(packed, at + lane, load_first(source, start + lane, width - lane, 0))
+    for lane in range(0, PANEL, LANES):
+        values = load_first(source, start + lane, width - lane, 0, LANES)
+        store(packed, at + lane, convert(values, packed))
+
+
+@jd.numba_helper(inline=True)
+def from_bits(bits: Any) -> Any:
+    """The bfloat16 numbers whose bits are the values of these lanes, in float32."""
+    return bitcast(convert(bits, np.int32) << 16, np.float32)
 
 
 @jd.numba_helper
@@ -190,6 +202,7 @@ def pack(
 
     `shape` is (taps, channels, filters). The flat `weights` have their axes in that order, or in
     the opposite one if `filters_first`. `scratch` has `CHANNELS_AT_ONCE` rows for each tap.
+    Weights of two bytes are the bits of bfloat16 numbers.
     """
     never_inline()
     taps, channels, filters = shape
@@ -208,6 +221,9 @@ def pack(
                 for i in range(count):
                     row = at + (tap * channels + start + i) * PANEL
                     copy_row(packed, row, scratch, (i * taps + tap) * PANEL, width)
+    if weights.itemsize == 2:
+        for place in range(at, at + terms * PANEL, lanes(packed)):
+            store(packed, place, convert(from_bits(load(packed, place)), packed))
 
 
 @jd.numba_helper

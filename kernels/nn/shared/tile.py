@@ -28,8 +28,8 @@ PANEL, HALF, NARROW = (64, 32, 16) if register_bytes() == 64 else (16, 8, 8)
 TERMS_A_LINE = 8
 
 
-def tile_of(width: int, lanewise: bool) -> Callable[..., None]:
-    """The tile of `width` columns. The narrowest takes fewer too."""
+def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
+    """The tile of `width` columns. The narrowest takes fewer too. If `is_flat`, `depth` is 1."""
     is_ragged = width == NARROW
 
     @jd.numba_helper(inline=True)
@@ -72,7 +72,7 @@ def tile_of(width: int, lanewise: bool) -> Callable[..., None]:
             left, right = a[1], b[1]
             if runs is not None:
                 left, right = left + runs[np.uint64(run), 0], right + runs[np.uint64(run), 1]
-            for k in range(1 if lanewise else terms[2]):
+            for k in range(1 if is_flat else terms[2]):
                 if ahead is not None and not k % TERMS_A_LINE:
                     prefetch_far(ahead[0], position)
                     position += line[1]
