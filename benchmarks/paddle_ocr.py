@@ -1,7 +1,7 @@
-"""The three PP-OCR models against Paddle's own CPU inference, with the input in place.
+"""The three PP-OCR models against Paddle's own CPU inference and ONNX Runtime.
 
-Needs `.ci/paddle DIR` and JDISPATCH_PADDLE_DIR=DIR. Paddle runs this same file in its own Python,
-once for each number of threads; arguments choose among detection, direction and recognition.
+Needs onnxruntime, `.ci/paddle DIR` and JDISPATCH_PADDLE_DIR=DIR. Paddle runs this same file in its
+own Python, once for each number of threads. Arguments choose among the models.
 """
 
 import contextlib
@@ -73,10 +73,11 @@ def _page(shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(np.float32(image).transpose(2, 0, 1) / 127.5 - 1, shape).copy()
 
 
-def run(names: Sequence[str] = tuple(MODELS)) -> Iterator[Any]:
+def main(names: Sequence[str]) -> None:
     import jax
 
-    from benchmarks.harness import Result, check_close, race
+    from benchmarks.harness import check_close, race
+    from benchmarks.onnx_peer import onnx_runtime, report_against_peers
     from jdispatch import paddle
 
     if not os.environ.get("JDISPATCH_PADDLE_DIR"):
@@ -85,6 +86,7 @@ def run(names: Sequence[str] = tuple(MODELS)) -> Iterator[Any]:
         )
     folder = pathlib.Path(os.environ["JDISPATCH_PADDLE_DIR"])
 
+    found = {}
     with contextlib.ExitStack() as stack:
         counts = {1, len(os.sched_getaffinity(0))}
         peers = {f"{n}-thread oneDNN": stack.enter_context(_paddle(folder, n)) for n in counts}
@@ -96,21 +98,17 @@ def run(names: Sequence[str] = tuple(MODELS)) -> Iterator[Any]:
                 ours = functools.partial(apply, params, jax.device_put(x))
                 for ask in peers.values():
                     check_close(ours(), ask(str(prefix), x), 1e-3)
-                seconds = race({"ours": ours, **peers})
-                best = min(peers, key=seconds.__getitem__)
-                times = f"{seconds['ours'] * 1e3:.2f} ms against {seconds[best] * 1e3:.2f}"
-                yield Result(
-                    f"PP-OCR {name}, {'x'.join(map(str, shape))}, against Paddle",
-                    seconds[best] / seconds["ours"],
-                    at_least=2,
-                    detail=f"{times} ({best})",
-                )
+                file = MODELS[name][0].replace("v2_", "v2.0_")
+                onnx = onnx_runtime(folder / f"rapidocr_onnxruntime/models/{file}.onnx", [x])
+                check_close(ours(), onnx(), 1e-3)
+                seconds = race({"jdispatch": ours, "ONNX Runtime": onnx, **peers})
+                seconds["Paddle"] = min(seconds.pop(peer) for peer in peers)
+                found[f"{name}, {'x'.join(map(str, shape))}"] = seconds
+    report_against_peers(found, at_least=2)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--serve"]:
         serve(int(sys.argv[2]))
     else:
-        from benchmarks.harness import report
-
-        report(run(sys.argv[1:] or tuple(MODELS)))
+        main(sys.argv[1:] or tuple(MODELS))

@@ -1,13 +1,17 @@
-"""Pretrained PyTorch models, converted, against eager PyTorch; and the first touch of `aten`.
+"""Pretrained PyTorch models, converted, against PyTorch and ONNX Runtime; and loading `aten`.
 
-Needs transformers, and downloads the models. Arguments choose among them.
+Needs transformers, onnxruntime and onnxscript, and downloads the models. Arguments choose among them.
 """
 
 import functools
+import logging
+import math
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,14 +21,15 @@ import transformers
 from jdispatch.torch import from_exported
 
 from .harness import Result, check_close, compile_bytecode, race, report
+from .onnx_peer import onnx_runtime, report_against_peers
 from .torch_peer import pinned
 
-# The repository, the class, the input's shape, and the ratio that torchax 0.0.13 reached.
+# The repository, the class and the input's shape.
 MODELS = {
-    "distilgpt2": ("distilbert", "AutoModelForCausalLM", (1, 128), 2.4),
-    "all-MiniLM-L6-v2": ("sentence-transformers", "AutoModel", (8, 64), 1.6),
-    "resnet-50": ("microsoft", "AutoModelForImageClassification", (1, 3, 224, 224), 0.54),
-    "dinov2-small": ("facebook", "AutoModel", (1, 3, 224, 224), 1.6),
+    "distilgpt2": ("distilbert", "AutoModelForCausalLM", (1, 128)),
+    "all-MiniLM-L6-v2": ("sentence-transformers", "AutoModel", (8, 64)),
+    "resnet-50": ("microsoft", "AutoModelForImageClassification", (1, 3, 224, 224)),
+    "dinov2-small": ("facebook", "AutoModel", (1, 3, 224, 224)),
 }
 FIRST_TOUCH = """
 import time, jdispatch as jd
@@ -36,7 +41,7 @@ print(time.perf_counter() - start)
 
 def load(name: str) -> tuple[Any, dict[str, Any]]:
     """The model and its keyword arguments."""
-    owner, kind, shape, _ = MODELS[name]
+    owner, kind, shape = MODELS[name]
     model = getattr(transformers, kind).from_pretrained(f"{owner}/{name}").eval()
     torch.manual_seed(0)
     if len(shape) == 4:
@@ -51,27 +56,30 @@ def _eager(model: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
     return pinned(torch.inference_mode()(lambda: model(**inputs).to_tuple()))
 
 
-def compare(name: str) -> Result:
+def _onnx(program: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(program, f=f"{folder}/model.onnx", verbose=False)
+        arrays = [x.numpy() for x in inputs.values() if torch.is_tensor(x)]
+        return onnx_runtime(f"{folder}/model.onnx", arrays)
+
+
+def compare(name: str) -> dict[str, float]:
+    """Seconds for jdispatch and for each peer."""
     model, inputs = load(name)
-    apply, params = from_exported(torch.export.export(model, (), inputs))
+    program = torch.export.export(model, (), inputs)
+    apply, params = from_exported(program)
     arrays = {key: jax.device_put(x.numpy()) for key, x in inputs.items() if torch.is_tensor(x)}
     ours = functools.partial(apply, params, **arrays)
-    peers = {"eager": _eager(model, inputs)}
+    peers = {"PyTorch": _eager(model, inputs), "ONNX Runtime": _onnx(program, inputs)}
     if name == "resnet-50":
         images = inputs["pixel_values"].contiguous(memory_format=torch.channels_last)
         turned = load(name)[0].to(memory_format=torch.channels_last)
         peers["channels-last"] = _eager(turned, {"pixel_values": images})
     for peer in peers.values():
         check_close(ours(), peer())
-    seconds = race({"ours": ours, **peers}, turn=0.3)
-    best = min(peers, key=seconds.__getitem__)
-    *_, shape, torchax = MODELS[name]
-    return Result(
-        f"{name}, {'x'.join(map(str, shape))}, against PyTorch",
-        seconds[best] / seconds["ours"],
-        at_least=max(torchax, 1),
-        detail=f"{seconds['ours'] * 1e3:.1f} ms against {seconds[best] * 1e3:.1f} ({best})",
-    )
+    seconds = race({"jdispatch": ours, **peers}, turn=0.2, is_warm=True)
+    seconds["PyTorch"] = min(seconds["PyTorch"], seconds.pop("channels-last", math.inf))
+    return seconds
 
 
 def first_touch() -> Result:
@@ -82,17 +90,13 @@ def first_touch() -> Result:
     return Result(name, seconds / 0.3, at_most=1, detail=f"{seconds:.3f} s")
 
 
-def run(names: Sequence[str] = tuple(MODELS)) -> Iterator[Result]:
+def main(names: Sequence[str]) -> None:
     transformers.logging.disable_progress_bar()
-    ratios = []
-    for name in names:
-        result = compare(name)
-        ratios.append(result.ratio)
-        yield result
-    if set(names) == MODELS.keys():
-        yield Result("Geometric mean of the four", statistics.geometric_mean(ratios), at_least=2)
-        yield first_touch()
+    logging.disable(logging.WARNING)
+    found = {f"{name}, {'x'.join(map(str, MODELS[name][2]))}": compare(name) for name in names}
+    report_against_peers(found, at_least=2)
+    report([first_touch()])
 
 
 if __name__ == "__main__":
-    report(run(sys.argv[1:] or tuple(MODELS)))
+    main(sys.argv[1:] or tuple(MODELS))

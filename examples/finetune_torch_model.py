@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import jdispatch as jd
-from jdispatch.torch import from_exported
+from jdispatch.torch import from_module
 
 LINES = [
     "The dispatcher picks a kernel for each operator when the program is compiled.",
@@ -30,8 +30,7 @@ def main() -> None:
     rows = tokenizer(LINES).input_ids
     tokens = torch.tensor([row[: min(map(len, rows))] for row in rows])
 
-    program = torch.export.export(model, (tokens,), {"use_cache": False})
-    apply, params = from_exported(program)
+    apply, params = from_module(model, (tokens,), {"use_cache": False})
     weights = {name: params[name] for name in apply.trainable}
     optimizer = optax.adam(1e-4)
 

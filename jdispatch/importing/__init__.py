@@ -1,10 +1,12 @@
 """What the importers of other frameworks' models share."""
 
+from jdispatch.importing.accelerating import accelerated
 from jdispatch.importing.boundary import TensorType, as_result, blaming, checked, narrowed
 from jdispatch.importing.widths import in_64_bits, is_double, is_wide
 
 __all__ = [
     "TensorType",
+    "accelerated",
     "as_result",
     "blaming",
     "checked",

@@ -11,7 +11,6 @@ import jdispatch as jd
 from jdispatch.errors import ShapeError
 from jdispatch.importing import blaming, in_64_bits, is_double, is_wide
 from jdispatch.legacy import KernelSignature, OpDescription
-from jdispatch.paddle.fusion import Convolution
 from jdispatch.paddle.operators import SHAPES, mapping
 from jdispatch.paddle.planning import Step, names
 
@@ -73,7 +72,7 @@ def _run_now(op: OpDescription, operands: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Variables:
-    """Each variable is as the program has it, or channels-last, or a convolution yet to be run.
+    """Each variable is as the program has it, or channels-last.
 
     XLA moves no transpose across a broadcast or a custom call, so the layout is carried from
     operator to operator here, and undone only for an operator that needs the saved one.
@@ -81,11 +80,11 @@ class _Variables:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._saved = dict(values)
-        self._last: dict[str, jax.Array | Convolution] = {}
+        self._last: dict[str, jax.Array] = {}
 
     def saved(self, name: str) -> jax.Array:
         if name not in self._saved:
-            self._saved[name] = self._channels_last(name).transpose(_TO_FIRST)
+            self._saved[name] = self._last[name].transpose(_TO_FIRST)
         return self._saved[name]
 
     def run(self, step: Step) -> None:
@@ -93,7 +92,7 @@ class _Variables:
         signature = mapping.signature(op)
         if step.concrete:
             self._saved |= _run_now(op, self._saved_inputs(op))
-        elif not (self._fuse(step, signature) or self._run_channels_last(op, signature)):
+        elif not self._run_channels_last(op, signature):
             self._saved |= _run(op, self._saved_inputs(op))
 
     def _saved_inputs(self, op: OpDescription, but: Sequence[str] = ()) -> dict[str, jax.Array]:
@@ -105,23 +104,7 @@ class _Variables:
     def _channels_last(self, name: str, axis: int = -1) -> jax.Array:
         if name not in self._last:
             return jd.ops.phi.align(self._saved[name], 4, axis).transpose(_TO_LAST)
-        value = self._last[name]
-        if isinstance(value, Convolution):
-            with _blaming(value.op):
-                value = self._last[name] = value.run()
-        return value
-
-    def _fuse(self, step: Step, signature: KernelSignature) -> bool:
-        """Folds the step into the convolution that it alone reads, if it can be."""
-        for name in names(step.op.inputs):
-            pending = self._last.get(name)
-            if name in step.sole_reader_of and isinstance(pending, Convolution):
-                others = self._saved_inputs(step.op, but=[name])
-                longer = pending.followed_by(step.op, signature, name, others)
-                if longer is not None:
-                    self._last |= dict.fromkeys(_results(step.op, signature), longer)
-                return longer is not None
-        return False
+        return self._last[name]
 
     def _run_channels_last(self, op: OpDescription, signature: KernelSignature) -> bool:
         """Runs `op` on channels-last images, if it can and that saves a transpose."""
@@ -145,18 +128,8 @@ class _Variables:
         if any(name in images for slot in op.inputs.keys() - slots for name in op.inputs[slot]):
             return False  # One variable would be needed in both layouts.
 
-        source = self._last.get(images[0])
         operands = self._saved_inputs(op, but=images)
         operands |= {n: self._channels_last(n, axis if kind in _BINARY else -1) for n in images}
         turned = OpDescription(op.type, op.inputs, {**op.attributes, **changes}, op.outputs)
-        if started := Convolution.start(turned, signature, operands):
-            if isinstance(source, Convolution):
-                started = started.reading(source)
-            self._last |= dict.fromkeys(_results(op, signature), started)
-        else:
-            self._last |= _run(turned, operands)
+        self._last |= _run(turned, operands)
         return True
-
-
-def _results(op: OpDescription, signature: KernelSignature) -> tuple[str, ...]:
-    return op.outputs.get(signature.outputs[0], ())

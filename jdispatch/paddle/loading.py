@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jdispatch.errors import ArgumentError
-from jdispatch.importing import TensorType, as_result, checked, narrowed
+from jdispatch.importing import TensorType, accelerated, as_result, checked, narrowed
 from jdispatch.paddle.interpreter import interpret
 from jdispatch.paddle.json_format import read_json
 from jdispatch.paddle.parameters import read_parameters
@@ -42,7 +42,7 @@ def load(prefix: str | os.PathLike[str]) -> tuple[Callable[..., Any], dict[str, 
     @jax.jit
     def run(given: Mapping[str, Any]) -> Any:
         values = {name: checked(name, given[name], type) for name, type in types.items()}
-        outputs = interpret(steps, {**constants, **values}, program.outputs)
+        outputs = accelerated(lambda: interpret(steps, constants | values, program.outputs))
         return as_result(outputs[0]) if len(outputs) == 1 else tuple(map(as_result, outputs))
 
     types = {**declared, **program.inputs}

@@ -15,8 +15,6 @@ class Step:
     op: OpDescription
     concrete: bool
     """Whether it is shape arithmetic, which is computed while tracing."""
-    sole_reader_of: frozenset[str]
-    """The inputs that nothing else reads."""
 
 
 def names(slots: Mapping[str, Iterable[str]]) -> Iterator[str]:
@@ -26,9 +24,7 @@ def names(slots: Mapping[str, Iterable[str]]) -> Iterator[str]:
 
 def plan(program: Program) -> tuple[list[Step], set[str]]:
     """The steps, and the parameters that are sizes rather than weights."""
-    readers = collections.Counter(name for op in program.ops for name in names(op.inputs))
-    readers.update(program.outputs)
-    _check_supported(program, readers)
+    _check_supported(program)
 
     # Shape arithmetic depends on no input's values, and ends in an operator's attribute.
     known = {name for name, type in program.parameters.items() if type.dtype.kind in "iu"}
@@ -43,19 +39,19 @@ def plan(program: Program) -> tuple[list[Step], set[str]]:
             op.inputs if concrete and op.type not in SHAPES else mapping.signature(op).attributes
         )
         needed |= known & {name for slot in slots for name in op.inputs.get(slot, ())}
-        alone = frozenset(name for name in names(op.inputs) if readers[name] == 1)
-        steps.append(Step(op, concrete, alone))
+        steps.append(Step(op, concrete))
     return steps[::-1], needed & program.parameters.keys()
 
 
-def _check_supported(program: Program, readers: Mapping[str, int]) -> None:
+def _check_supported(program: Program) -> None:
+    read = {*program.outputs, *(name for op in program.ops for name in names(op.inputs))}
     refusals: collections.Counter[tuple[str, str]] = collections.Counter()
     for op in program.ops:
         try:
             check_unread_attributes(op)
             computed = mapping.signature(op).outputs
             for slot, written in op.outputs.items():
-                if slot not in computed and any(name in readers for name in written):
+                if slot not in computed and not read.isdisjoint(written):
                     raise UnsupportedError(f"its output `{slot}` is used, but is not computed")
         except DispatchError as error:
             absent = isinstance(error, NotRegisteredError)

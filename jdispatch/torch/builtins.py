@@ -42,7 +42,7 @@ def _assert_solved(info: Any, name: str, *, is_matrix: bool) -> Check:
 
 def _cond(predicate: Any, if_true: Graph, if_false: Graph, operands: Sequence[Any]) -> Any:
     if isinstance(predicate, bool):
-        return (if_true if predicate else if_false)(*operands)
+        return (if_true if predicate else if_false).run(*operands)
     # The operands are closed over, so that sizes among them stay Python numbers.
     branches = (lambda graph=graph: graph(*operands) for graph in (if_true, if_false))
     return jax.lax.cond(predicate.reshape(()), *branches)

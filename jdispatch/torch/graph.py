@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 import jdispatch as jd
-from jdispatch.importing import blaming, in_64_bits, is_double, is_wide
+from jdispatch.importing import accelerated, blaming, in_64_bits, is_double, is_wide
+from jdispatch_kernels.aten import random_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Step:
 
     result: Variable
     kind: str
-    """The operator's name, such as "aten::add.Tensor"; empty for a step made of others."""
+    """The operator's name, such as "aten::add.Tensor"."""
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -49,8 +50,6 @@ class Step:
 
     def run(self, values: Mapping[Variable, Any]) -> Any:
         args, kwargs = fill((self.args, self.kwargs), values)
-        if not self.kind:
-            return self.fn(*args, **kwargs)
         with blaming(f"PyTorch's {self.kind}" + (self.module and f" of `{self.module}`")):
             return self.fn(*args, **kwargs)
 
@@ -61,7 +60,24 @@ class Graph:
     steps: tuple[Step, ...]
     outputs: Any
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any, key: Any = None) -> Any:
+        """As `run`, but traced, so that steps can be fused."""
+        layout = []
+
+        def arrays() -> list[jax.Array]:
+            leaves, tree = jax.tree.flatten(self.run(*arguments, key=key))
+            layout.extend([tree, [None if isinstance(x, jax.Array) else x for x in leaves]])
+            return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+        found = iter(accelerated(arrays))
+        tree, numbers = layout
+        return tree.unflatten([next(found) if x is None else x for x in numbers])
+
+    def run(self, *arguments: Any, key: Any = None) -> Any:
+        """Runs one step at a time. Those that draw random numbers share `key`."""
+        if key is not None:
+            with random_key(key):
+                return self.run(*arguments)
         values = dict(zip(self.inputs, arguments, strict=True))
         # Outside `jit`, each array is freed after the last step that reads it.
         last = {v: step for step in self.steps for v in step.operands}

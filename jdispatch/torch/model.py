@@ -17,6 +17,7 @@ from jdispatch.torch.inputs import Inputs
 from jdispatch.torch.markers import Functions
 from jdispatch.torch.reading import Reader
 from jdispatch.torch.state import State
+from jdispatch_kernels.aten.random import next_key
 
 
 class Model:
@@ -32,13 +33,16 @@ class Model:
         self._out_spec = original.call_spec.out_spec
         specs = program.graph_signature.output_specs
         self._roles = [(spec.kind.name, spec.target) for spec in specs if spec.kind.name != "TOKEN"]
-        self._run = jax.jit(self._flat, static_argnums=2) if reader.is_jittable else self._flat
+        self._needs_values, self._draws = reader.needs_values, reader.draws
+        self._run = self._flat if reader.needs_values else jax.jit(self._flat, static_argnums=3)
         self.trainable = state.trainable
         self.__name__ = "apply"
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         arrays = self._state.complete(params)
-        results = self._run(arrays, *self._inputs.bind(args, kwargs))
+        results = self._run(
+            next_key() if self._draws else None, arrays, *self._inputs.bind(args, kwargs)
+        )
         outputs, updates, written = [], {}, {}
         for (kind, target), value in zip(self._roles, results):
             value = value.value if isinstance(value, _Static) else value
@@ -53,8 +57,15 @@ class Model:
             return output, updates, written
         return (output, updates) if updates else output
 
-    def _flat(self, arrays: Mapping[str, Any], tensors: Sequence[Any], statics: Any) -> list[Any]:
-        results = self._graph(*self._state.check(arrays), *self._inputs.check(tensors, statics))
+    def _flat(
+        self, key: Any, arrays: Mapping[str, Any], tensors: Sequence[Any], statics: Any
+    ) -> list[Any]:
+        inputs = *self._state.check(arrays), *self._inputs.check(tensors, statics)
+        results = (
+            self._graph.run(*inputs, key=key)
+            if self._needs_values
+            else self._graph(*inputs, key=key)
+        )
         return jax.tree.map(
             lambda x: _Static(x) if isinstance(x, int | float | str) else _leaving(x), results
         )

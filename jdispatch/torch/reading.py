@@ -11,22 +11,21 @@ import jax
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-import jdispatch as jd
 from jdispatch.errors import UnsupportedError
 from jdispatch.foreign.torch.internals import schema_of
 from jdispatch.foreign.torch.tensors import to_dtype
 from jdispatch.importing import in_64_bits
 from jdispatch.torch import nodes
 from jdispatch.torch.builtins import BUILTINS, IGNORED
-from jdispatch.torch.chains import fuse
 from jdispatch.torch.decomposition import counterparts
 from jdispatch.torch.fallback import Fallback
 from jdispatch.torch.graph import Graph, Step, Variable
+from jdispatch.torch.grouped_heads import share_heads
 from jdispatch.torch.markers import FUNCTION, Functions
 from jdispatch.torch.mutation import call_functionally, is_plain_view
 from jdispatch.torch.nodes import name_of
 from jdispatch.torch.values import to_attribute
-from jdispatch_kernels.aten import random_key
+from jdispatch_kernels.aten.random import next_key, random_key
 
 _aten = torch.ops.aten
 _FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2
@@ -42,8 +41,9 @@ class Reader:
     """Reads a graph and those inside it, and notes what can't run."""
 
     functions: Functions
-    is_jittable: bool = True
-    """Whether `jit` can be put around the graph without the caller's help."""
+    needs_values: bool = False
+    """Whether a size or a Python number depends on a tensor's values, which rules out `jit`."""
+    draws: bool = False
     _found: dict[Any, Any] = dataclasses.field(default_factory=dict)
     _refusals: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -71,6 +71,7 @@ class Reader:
             return Variable(tree.name)
 
         _drop_tokens(module.graph)
+        share_heads(module.graph)
         steps = []
         for node in module.graph.nodes:
             if node.op == "call_function" and node.target not in IGNORED:
@@ -80,7 +81,7 @@ class Reader:
                 arguments = tuple(convert(args)), convert(kwargs)
                 steps.append(Step(Variable(node.name), kind, fn, *arguments, "".join(paths[-1:])))
         inputs = tuple(map(convert, module.graph.find_nodes(op="placeholder")))
-        return fuse(Graph(inputs, tuple(steps), convert(module.graph.output_node().args[0])))
+        return Graph(inputs, tuple(steps), convert(module.graph.output_node().args[0]))
 
     def _call(self, node: Any) -> tuple[str, Any, Sequence[Any], Mapping[str, Any]]:
         target = node.target
@@ -110,10 +111,9 @@ class Reader:
         given |= node.kwargs
         if nodes.uses_default_dtype(node) and any(a.name == "dtype" for a in schema.arguments):
             given["dtype"] = node.meta["val"].dtype
-        if node.meta.get("unbacked_bindings") and target.namespace == "aten":
-            self.is_jittable = False
-        if nodes.draws(node):
-            self.is_jittable = False
+        if (node.meta.get("unbacked_bindings") and target.namespace == "aten") or _has_mask(node):
+            self.needs_values = True
+        self.draws |= nodes.draws(node)
         args = []
         for argument in schema.arguments:
             if argument.kwarg_only or argument.name not in given:
@@ -134,7 +134,7 @@ class Reader:
                 f"{name_of(overload)} is called for its effect; define it with `jd.op`"
             ] += 1
         needs_values = bool(node.meta.get("unbacked_bindings"))
-        self.is_jittable &= not needs_values
+        self.needs_values |= needs_values
         return Fallback(overload, nodes.draws(node), needs_values)
 
 
@@ -175,10 +175,10 @@ def _in_recorded_widths(node: Any, fn: Callable[..., Any]) -> Callable[..., Any]
 
 def _drawing_in_64_bits(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """JAX needs its flag to lower such a draw too, so that gets a trace and a key of its own."""
-    seeds = jd.ops.aten.randint(2**31 - 1, [2])
+    key = next_key()
 
     def draw() -> Any:
-        with random_key(jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])):
+        with random_key(key):
             return fn(*args, **kwargs)
 
     return in_64_bits(draw, True)

@@ -39,13 +39,17 @@ def _relu(x: Array) -> Array:
 @jd.op("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor")
 def hardtanh(x: Array, low: Array, high: Array) -> Array:
     require("`self`", x.dtype, INTEGER, FLOAT)
-    low, high = cast(low, x.dtype), cast(high, x.dtype)
+    return _clipped(x, cast(low, x.dtype), cast(high, x.dtype))
+
+
+def _clipped(x: Array, low: Any, high: Any) -> Array:
+    """With a slope of 0 at the bounds. `jd.accelerate` fuses this spelling into a product."""
     x = jnp.where(x <= low, low, x)
     return jnp.where(x >= high, high, x)
 
 
 def _hardsigmoid(x: Array) -> Array:
-    return jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, (x + 3) / 6))
+    return _clipped(x + 3, 0, 6) / 6
 
 
 define_unary("relu", _relu)
@@ -98,3 +102,12 @@ def _define_softmax(name: str, fn: Kernel) -> None:
 
 _define_softmax("softmax", jax.nn.softmax)
 _define_softmax("log_softmax", jax.nn.log_softmax)
+
+
+@jd.op(
+    "aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor", composite=True
+)
+def safe_softmax(x: Array, dim: int, dtype: np.dtype | None) -> Array:
+    """A row that is all minus infinity gives zeros, and has no gradient."""
+    is_hidden = jd.ops.aten.all(x == -jnp.inf, dim, True)
+    return jnp.where(is_hidden, 0, jd.ops.aten.softmax(jnp.where(is_hidden, 0, x), dim, dtype))

@@ -1,6 +1,7 @@
 """Convolutions, and the folding of image patches. Channels come first."""
 
 import math
+import operator
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import Array, lax
 import jdispatch as jd
 
 from .arguments import Ints, along, one_of, require_rank, require_shape, spread
-from .dtypes import COMPLEX, FLOAT, INTEGER, cast, category, require, require_same, widen, working
+from .dtypes import COMPLEX, FLOAT, INTEGER, cast, require, require_same, widen, working
 from .indexing import add_at
 
 
@@ -25,13 +26,6 @@ def _direct(
 ) -> Array:
     if any(n + 2 * p <= r for n, p, r in zip(x.shape[2:], padding, _reaches(weight, dilation))):
         raise jd.ShapeError(f"the kernel {weight.shape} is larger than the padded input {x.shape}")
-    is_depthwise = x.ndim == 4 and 1 < groups == x.shape[1]
-    if is_depthwise and category(x.dtype) == FLOAT:
-        taps = jnp.moveaxis(weight[:, 0], 0, -1)
-        out = jd.ops.nn.depthwise_conv2d(
-            jnp.moveaxis(x, 1, -1), taps, stride=stride, padding=padding, dilation=dilation
-        )
-        return jnp.moveaxis(out, -1, 1)
     edges = [(p, p) for p in padding]
     return lax.conv_general_dilated(x, weight, stride, edges, None, dilation, None, groups)
 
@@ -42,12 +36,29 @@ def _transposed(
     if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation)):
         raise jd.ArgumentError("`output_padding` must be smaller than `stride` or `dilation`")
     inputs, outputs, *size = weight.shape
+    is_plain = {groups, *dilation} == {1} and not any([*padding, *extra]) and weight.size
+    if is_plain and tuple(size) == tuple(stride):
+        return _touching(x, weight)
     swapped = weight.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
     flipped = lax.rev(swapped.reshape(groups * outputs, inputs // groups, *size), range(2, x.ndim))
     edges = [(r - p, r - p + e) for r, p, e in zip(_reaches(weight, dilation), padding, extra)]
     return lax.conv_general_dilated(
         x, flipped, [1] * len(size), edges, stride, dilation, None, groups
     )
+
+
+def _touching(x: Array, weight: Array) -> Array:
+    """A transposed convolution whose windows just touch: each pixel becomes a block of pixels."""
+    (batch, _, *pixels), (inputs, outputs, *size), rank = x.shape, weight.shape, x.ndim - 2
+    pointwise = jnp.moveaxis(weight, (0, 1), (-1, -2)).reshape(-1, inputs, *[1] * rank)
+    last = (0, rank + 1, *range(1, rank + 1))
+    layout = lax.ConvDimensionNumbers(last, tuple(range(rank + 2)), last)
+    blocks = lax.conv_general_dilated(
+        jnp.moveaxis(x, 1, -1), pointwise, [1] * rank, "VALID", dimension_numbers=layout
+    ).reshape(batch, *pixels, *size, outputs)
+    order = [axis for pixel in range(1, rank + 1) for axis in (pixel, pixel + rank)]
+    image = blocks.transpose(0, *order, 2 * rank + 1)
+    return jnp.moveaxis(image.reshape(batch, *map(operator.mul, pixels, size), outputs), -1, 1)
 
 
 _GEOMETRY = (

@@ -54,15 +54,16 @@ def solve(a: Array, b: Array, *, left: bool) -> Array:
     if is_vector and not left:
         raise jd.ShapeError("with `left=False`, `B` must be a matrix; add a dimension to it")
     columns = b[..., None] if is_vector else b
-    _with_one_batch(a, columns, left)
-    found = jnp.linalg.solve(a, columns) if left else jnp.linalg.solve(a.mT, columns.mT).mT
+    _, found = _with_one_batch(a, columns, left)
+    if found.size:
+        found = jnp.linalg.solve(a, columns) if left else jnp.linalg.solve(a.mT, columns.mT).mT
     return _checked("linalg_solve", _SINGULAR, found[..., 0] if is_vector else found, a, b)
 
 
 @jd.op("aten::linalg_inv(Tensor A) -> Tensor")
 def inv(a: Array) -> Array:
     _require_matrices(a)
-    return _checked("linalg_inv", _SINGULAR, jnp.linalg.inv(a), a)
+    return _checked("linalg_inv", _SINGULAR, jnp.linalg.inv(a), a) if a.size else a
 
 
 @jd.op("aten::linalg_cholesky(Tensor self, *, bool upper=False) -> Tensor")

@@ -60,7 +60,8 @@ def random_key(key: Array) -> Iterator[None]:
         _stream.reset(token)
 
 
-def _next_key() -> Array:
+def next_key() -> Array:
+    """A key for one draw, from the innermost `random_key`."""
     stream = _stream.get()
     if stream is None:
         raise jd.ArgumentError(
@@ -91,7 +92,7 @@ def _define_distribution(name: str, sample: Callable[..., Array]) -> None:
     def sized(size: Ints, *, dtype: np.dtype | None, **placement: Any) -> Array:
         dtype = given_or(dtype, np.float32)
         require("`dtype`", dtype, FLOAT, COMPLEX)
-        return sample(_next_key(), tuple(size), dtype)
+        return sample(next_key(), tuple(size), dtype)
 
     @jd.op(f"aten::{name}_like(Tensor self, *, {LIKE_OPTIONS}) -> Tensor", composite=True)
     def like(x: Array, *, dtype: np.dtype | None, **placement: Any) -> Array:
@@ -106,14 +107,14 @@ _define_distribution("randn", jax.random.normal)
 def randperm(n: int, *, dtype: np.dtype | None, **placement: Any) -> Array:
     if n < 0:
         raise jd.ArgumentError(f"`n` must not be negative, but is {n}")
-    order = jax.random.permutation(_next_key(), n)
+    order = jax.random.permutation(next_key(), n)
     return cast(order, given_or(dtype, np.int64))
 
 
 def _like(x: Array, generator: None, sample: Callable[..., Array]) -> Array:
     if generator is not None:
         raise jd.ArgumentError("`generator` must be None: the numbers come from `random_key`")
-    return cast(sample(_next_key(), x.shape, working(inexact(x.dtype))), x.dtype)
+    return cast(sample(next_key(), x.shape, working(inexact(x.dtype))), x.dtype)
 
 
 _GENERATOR = "*, Generator? generator=None) -> Tensor"
@@ -156,7 +157,7 @@ _INTEGERS = f"SymInt high, SymInt[] size, *, ScalarType? dtype=4, {PLACEMENT}) -
 def randint(low: int, high: int, size: Ints, *, dtype: np.dtype | None, **placement: Any) -> Array:
     if low >= high:
         raise jd.ArgumentError(f"`low` must be less than `high`, but they are {low} and {high}")
-    return cast(jax.random.randint(_next_key(), tuple(size), low, high), given_or(dtype, np.int64))
+    return cast(jax.random.randint(next_key(), tuple(size), low, high), given_or(dtype, np.int64))
 
 
 @jd.op(f"aten::randint({_INTEGERS}", composite=True)
@@ -173,7 +174,7 @@ def native_dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array
     if train is False or p == 0:
         return jnp.asarray(x), jnp.ones(jnp.shape(x), bool)
     require("`input`", x.dtype, FLOAT, COMPLEX)
-    keep = jax.random.bernoulli(_next_key(), np.float32(1 - p), x.shape)
+    keep = jax.random.bernoulli(next_key(), np.float32(1 - p), x.shape)
     wide = widen(x)
     return cast(wide * cast(keep, wide.dtype) * (0 if p == 1 else 1 / (1 - p)), x.dtype), keep
 

@@ -107,5 +107,7 @@ def item(x: Array) -> Any:
 
 @jd.op("aten::nonzero(Tensor self) -> Tensor", composite=True)
 def nonzero(x: Array) -> Array:
+    if jnp.size(x) == 0:
+        return jnp.zeros((0, jnp.ndim(x)), canonical(np.int64))
     values = concrete(x, "the result's shape depends on the values of `self`")
     return jnp.asarray(np.argwhere(values), canonical(np.int64))

@@ -65,6 +65,21 @@ def test_values_and_gradients_pass_through_the_folding(network, prefix):
     assert_close(loss_of(apply)(params, *network.inputs), expected)
 
 
+@pytest.mark.parametrize("name", ["convolution", "mul.Tensor", "hardtanh"])
+def test_a_users_kernel_is_not_fused_away(network, prefix, name):
+    apply, params = paddle.load(network.save(prefix))
+    assert apply(params, *network.inputs).any()
+
+    def zeros(x, other, *rest):
+        is_convolution = name == "convolution"
+        shape = (2, 4, 5, 5) if is_convolution else jnp.broadcast_shapes(x.shape, other.shape)
+        return jnp.full(shape, np.nan if is_convolution else 0.0, x.dtype)
+
+    with jd.Library("aten", "IMPL", "cpu") as library:
+        library.impl(name, zeros)
+        assert not np.nan_to_num(apply(params, *network.inputs)).any()
+
+
 def test_vmap_over_inputs_and_parameters(network, prefix):
     apply, params = paddle.load(network.save(prefix))
     (x,) = network.inputs

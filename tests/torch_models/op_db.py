@@ -5,6 +5,8 @@ Run it as `python -m tests.torch_models.op_db`.
 
 import argparse
 import collections
+import contextlib
+import io
 import logging
 import random
 import re
@@ -18,7 +20,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from jdispatch.torch import from_exported
-from jdispatch.torch.nodes import draws, is_inexact
+from jdispatch.torch.nodes import draws, is_inexact, tensors_of
 from jdispatch_kernels.aten import random_key
 
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
@@ -46,13 +48,15 @@ class Call(torch.nn.Module):
 
 
 def exported(model):
-    """The program, unless PyTorch can't export the sample with static shapes."""
+    """The program, unless PyTorch can't export the sample with static shapes and dense tensors."""
     try:
         model(*model.tensors())  # A few need the storage around a view, which a copy lacks.
-        program = torch.export.export(model, model.tensors())
+        with contextlib.redirect_stderr(io.StringIO()):
+            program = torch.export.export(model, model.tensors())
     except Exception:
         return None
-    return None if program.range_constraints else program
+    is_sparse = any(x.layout != torch.strided for x in tensors_of(*program.graph.nodes))
+    return None if program.range_constraints or is_sparse else program
 
 
 def in_pytorch(model, moving):

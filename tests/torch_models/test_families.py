@@ -2,6 +2,8 @@
 
 import pytest
 
+import jdispatch as jd
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
@@ -36,6 +38,15 @@ def test_transformers(family):
     kind, settings = FAMILIES[family]
     config = transformers.AutoConfig.for_model(family, **settings)
     check(transformers.AutoModel.from_config(config).eval(), **inputs(kind))
+
+
+def test_repeated_heads_are_not_copied():
+    config = transformers.AutoConfig.for_model("llama", **FAMILIES["llama"][1])
+    given = inputs("text")
+    apply, params = convert(transformers.AutoModel.from_config(config).eval(), **given)
+    calls = jd.explain(lambda params: apply(params, **given), params).calls
+    [shapes] = [call.shapes for call in calls if call.op == "nn::attention"]
+    assert [shape[2] for shape in shapes[:3]] == [4, 2, 2]
 
 
 def test_decoding_with_a_cache():

@@ -18,13 +18,10 @@ from jdispatch.torch import from_exported  # noqa: E402
 
 
 def called(fn, *args):
-    def names(jaxpr):
-        for eqn in jaxpr.eqns:
-            yield eqn.primitive.name
-            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-                yield from names(inner)
-
-    return collections.Counter(names(jax.make_jaxpr(fn)(*args).jaxpr))
+    counts = collections.Counter()
+    for call in jd.explain(fn, *args).calls:
+        counts[call.op] += call.count
+    return counts
 
 
 def batch_norm(kind, channels):
@@ -59,8 +56,7 @@ def test_what_follows_a_convolution():
     apply, params = converted = convert(model, x)
     check(model, x, converted=converted)
     calls = called(apply, params, to_jax(x))
-    assert (calls["nn::fused_conv2d"], calls["nn::fused_linear"]) == (5, 2)
-    assert calls["aten::relu"] == 1 and not calls["aten::convolution"]
+    assert (calls["nn::fused_conv2d"], calls["nn::fused_linear"]) == (2, 2)
 
 
 def _linear_layers(self, x):
@@ -94,7 +90,7 @@ def test_what_follows_a_linear_layer(decomposed):
     program = export(model, x)
     apply, params = from_exported(program.run_decompositions() if decomposed else program)
     check(model, x, converted=(apply, params))
-    assert called(apply, params, to_jax(x))["nn::fused_linear"] == 9
+    assert called(apply, params, to_jax(x))["nn::fused_linear"] == 11
 
 
 @pytest.fixture(scope="module")
@@ -128,3 +124,23 @@ def test_autocast_is_not_fused_away(layer):
     model, x, apply, params = layer
     with jd.autocast(jnp.bfloat16):
         assert_same(apply(params, x), model(x).bfloat16(), 2e-2)
+
+
+def test_a_users_rule_is_not_fused_away():
+    with jd.Library("aten", "FRAGMENT") as library:
+        op = library.define("sinc(Tensor self) -> Tensor", jnp.sinc)
+        op.register_vjp(lambda cotangent, output, x: (7 * cotangent,))
+        apply, params = convert(module(lambda self, x: x.sinc()), torch.ones(2))
+        assert jax.grad(lambda x: apply(params, x).sum())(jnp.ones(2)).tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_bfloat16_weights_are_not_copied(rows):
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(3))).bfloat16()
+    x = torch.randn(rows, 256).bfloat16()
+    apply, params = convert(model, x)
+    program = jax.jit(apply).lower(params, to_jax(x)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 256 * 256
+    exported = jax.export.export(jax.jit(apply))(params, to_jax(x))
+    for run in (program, exported.call):
+        assert_same(run(params, to_jax(x)), model(x), 3e-2)

@@ -27,13 +27,22 @@ class Bound:
         self._places = [index for index, leaf in enumerate(self._leaves) if is_array(leaf)]
         self._types = [self._leaves[index] for index in self._places]
         self._is_flat = self._tree == jax.tree.structure([0] * len(values))
-        self._has_keywords = bool(split_arguments(schema, values)[1])
+        self._is_positional = not (split_arguments(schema, values)[1] or schema.written)
         self._copied: list[int] = []
         """The tensors that the function writes to."""
 
-    def __call__(self, tensors: Tensors) -> Tensors:
-        results = self._run(tensors)
-        return [results] if isinstance(results, torch.Tensor) else _tensors_in(results)
+    def flat(self) -> Callable[[Tensors], Tensors]:
+        """From the tensors among the arguments to those among the results."""
+        self._protect_arguments()
+        function, run = self._function, self._run
+        takes_only_tensors = len(self._places) == len(self._leaves) and self._is_flat
+        is_direct = takes_only_tensors and self._is_positional and not self._copied
+
+        def call(tensors: Tensors) -> Tensors:
+            results = function(*tensors) if is_direct else run(tensors)
+            return [results] if type(results) is torch.Tensor else _tensors_in(results)
+
+        return call
 
     def _run(self, tensors: Tensors) -> Any:
         leaves = self._leaves.copy()
@@ -42,12 +51,12 @@ class Bound:
         for index in self._copied:
             leaves[self._places[index]] = tensors[index].clone()
         values = leaves if self._is_flat else self._tree.unflatten(leaves)
-        if not (self._has_keywords or self._schema.written):
+        if self._is_positional:
             return self._function(*values)
         args, kwargs = split_arguments(self._schema, values)
         return _with_written(self._schema, self._function(*args, **kwargs), values)
 
-    def protect_arguments(self) -> None:
+    def _protect_arguments(self) -> None:
         """Has the function work on copies of the tensors that it writes to."""
         owners = jax.tree.leaves(
             [

@@ -72,8 +72,7 @@ class TorchKernel(SelfDescribingKernel):
         return self._primitive.push(self._flat(call), operands, dict(tangents), results)
 
     def _flat(self, call: KernelCall) -> Any:
-        bound = self._bind(self.function, call.schema, call.arguments)
-        bound.protect_arguments()
+        bound = self._bind(self.function, call.schema, call.arguments).flat()
         names = call.schema.full_name, call.kernel_name
         return self._plain(*names, bound, self.may_be_constant, self._compiled)
 

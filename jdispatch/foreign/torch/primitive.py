@@ -14,7 +14,7 @@ from jdispatch.base import compat
 from jdispatch.errors import KernelNotFoundError
 from jdispatch.foreign.numpy.kernels import NumpyKernel
 from jdispatch.foreign.torch import internals
-from jdispatch.foreign.torch.functions import Function, Pull, Push
+from jdispatch.foreign.torch.functions import Function, Plain, Pull, Push
 from jdispatch.foreign.torch.tensors import as_array, as_tensor
 from jdispatch.primitive import avals
 from jdispatch.registry.foreign_kernel import KernelCall
@@ -124,25 +124,30 @@ def _lower(ctx: Any, *operands: Any, function: Function, types: Any) -> Any:
 
 
 def _on_host(function: Function, types: Any) -> Callable[..., Any]:
+    """It runs once a call, so each step counts."""
     dtypes, version = [dtype for _, dtype in types], internals.version_of
+    flat = function.run if isinstance(function, Plain) else function
 
     def run(*arrays: np.ndarray) -> Any:
-        tensors = list(map(as_tensor, arrays))
-        results = list(map(as_array, function(tensors)))
-        if any(map(version, tensors)):
-            raise RuntimeError("it wrote to an argument, which is JAX's: work on a `.clone()`")
+        tensors = [*map(as_tensor, arrays)]
+        results = flat(tensors)
+        for tensor in tensors:
+            if version(tensor):
+                raise RuntimeError("it wrote to an argument, which is JAX's: work on a `.clone()`")
         if len(results) != len(dtypes):
             raise RuntimeError(f"it returned {len(results)} tensors, not {len(dtypes)}")
-        for index, dtype in enumerate(dtypes):
-            if results[index].dtype != dtype:
-                results[index] = _narrowed(results[index], dtype)
-        return results[0] if len(results) == 1 else results
+        if len(results) > 1:
+            return [*map(_narrowed, map(as_array, results), dtypes)]
+        array = as_array(results[0])
+        return array if array.dtype is dtypes[0] else _narrowed(array, dtypes[0])
 
     return run
 
 
 def _narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`array` in the declared width, if it is of the declared kind."""
+    if array.dtype == dtype:
+        return array
     kinds = jnp.integer, jnp.floating, jnp.complexfloating
     if not any(jnp.issubdtype(array.dtype, k) and jnp.issubdtype(dtype, k) for k in kinds):
         return array

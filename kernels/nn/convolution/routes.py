@@ -21,7 +21,7 @@ _DTYPES = ("bfloat16", "float16", "float32", "float64")
 def _convolution(
     lhs: Array, rhs: Array, *, window_strides: Any, padding: Any, lhs_dilation: Any,
     rhs_dilation: Any, dimension_numbers: Any, feature_group_count: int, batch_group_count: int,
-    preferred_element_type: Any, **_: Any,
+    preferred_element_type: Any, site: Any, **_: Any,
 ) -> Any:  # fmt: skip
     """A CPU multiplies in the arrays' full precision, whatever `precision` asks for."""
     dtype = np.dtype(preferred_element_type or lhs.dtype)
@@ -45,8 +45,17 @@ def _convolution(
         groups = feature_group_count, batch_group_count
         result, axes = _weight_gradient(lhs, rhs, window, images, filters, *groups)
     else:
-        result, axes = _forward(lhs, rhs, window, images, filters, feature_group_count)
+        channels_first = images[1] < images[-1] and not was_channels_last(site, images[1])
+        groups = feature_group_count, channels_first
+        result, axes = _forward(lhs, rhs, window, images, filters, *groups)
     return jnp.moveaxis(result, axes, results).astype(dtype)
+
+
+def was_channels_last(site: Any, channels: int) -> bool:
+    """Whether the images come from a transpose that took their channels from the last axis."""
+    source = site.operands[0].producer
+    order = source.params["permutation"] if source and source.primitive == "transpose" else None
+    return order is not None and order[channels] == len(order) - 1
 
 
 def _arranged(x: Array, outer: int, channel: int, pixels: Any, channels_first: bool) -> Array:
@@ -54,10 +63,11 @@ def _arranged(x: Array, outer: int, channel: int, pixels: Any, channels_first: b
 
 
 def _forward(
-    lhs: Array, rhs: Array, window: Window, images: Any, filters: Any, groups: int
-) -> tuple[Array, tuple[int, ...]]:
+    lhs: Array, rhs: Array, window: Window, images: Any, filters: Any, groups: int,
+    channels_first: bool,
+) -> tuple[Array, tuple[int, ...]]:  # fmt: skip
     """The result, and where its batch, its channels and its pixels are."""
-    channels_first, filters_first = images[1] < images[-1], filters[0] < min(filters[1:])
+    filters_first = filters[0] < min(filters[1:])
     input = _arranged(lhs, *images[:2], images[2:], channels_first)
     weight = rhs.transpose(filters if filters_first else (*filters[2:], filters[1], filters[0]))
     if rhs.shape[filters[1]] == 1 and (channels_first or groups < 8):

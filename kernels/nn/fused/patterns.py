@@ -16,6 +16,7 @@ from jax import Array, lax
 
 import jdispatch as jd
 
+from ..convolution.routes import was_channels_last
 from .definition import fused_conv2d, fused_linear
 
 _ARITHMETIC = ("add", "add_any", "sub", "mul", "div")
@@ -289,7 +290,8 @@ def _convolution(
     is_pointwise &= feature_group_count == 1
     chain = _Chain(head, results[1], is_pointwise).longest()
     # A bias alone does not repay two transposes.
-    if not lhs.size * math.prod(head.shape) or chain.length < (1 if results[1] == 3 else 2):
+    is_last = results[1] == 3 or was_channels_last(site, images[1])
+    if not lhs.size * math.prod(head.shape) or chain.length < (1 if is_last else 2):
         return NotImplemented
 
     def fused(affine: Array, residual: Any) -> Array:

@@ -139,6 +139,9 @@ def _scientific():
         yield call(getattr(aten, name).default, gaps, 1)
     yield call(aten.nanmedian.default, gaps)
     yield call(aten.median.dim, gaps.cumsum(0), 1)
+    yield call(aten._safe_softmax.default, _X.masked_fill(_MASK, -torch.inf), 1)
+    yield call(aten.linalg_inv.default, normal(2, 0, 0))
+    yield call(aten.conv_transpose2d.input, _IMAGE, normal(4, 3, 2, 3), None, [2, 3])
     counts = torch.tensor([1, 40, 64])
     for side in ("left", "right"):
         yield call(getattr(aten, f"__{side[0]}shift__").Tensor, _INTS, counts)
