@@ -1,6 +1,7 @@
 """Pretrained PyTorch models, converted, against PyTorch and ONNX Runtime; and loading `aten`.
 
-Needs transformers, onnxruntime and onnxscript, and downloads the models. Arguments choose among them.
+Needs transformers, onnxruntime and onnxscript, and downloads the models. Arguments choose
+among them.
 """
 
 import functools
