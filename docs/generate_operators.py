@@ -62,7 +62,13 @@ def indexed(namespace: str, summary: str) -> Iterator[str]:
 
 
 def page() -> str:
-    parts = [INTRODUCTION, *described("array"), *described("nn"), *described("linalg"), *described("random")]
+    parts = [
+        INTRODUCTION,
+        *described("array"),
+        *described("nn"),
+        *described("linalg"),
+        *described("random"),
+    ]
     for namespace, summary in INDEXED.items():
         parts += indexed(namespace, summary)
     return "\n".join(parts)

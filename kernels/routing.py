@@ -1,7 +1,8 @@
 """Which modules have routes or patterns for each JAX primitive.
 
 A module is imported when the rewriting pass first meets one of its primitives. An entry such as
-"exp+reduce_max" waits for a program that has both.
+"exp+reduce_max" waits for a program that has both. Of two routes, the one listed later is tried
+first.
 """
 
 MODULES: dict[str, list[str]] = {}

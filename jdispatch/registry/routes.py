@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jdispatch.registry import contexts
@@ -109,30 +109,32 @@ def read(primitive: str) -> tuple[Route, ...]:
 
 
 def add(route: Route) -> None:
-    if not is_shipped(route.origin):
-        load(route.primitive)  # Or the shipped routes would later come before the caller's.
+    listed = _shipped().get(route.primitive, [])
+
+    def rank(each: Route) -> int:
+        """Shipped routes come last, in an order that does not depend on which was loaded first."""
+        return -listed.index(each.origin.module) if each.origin.module in listed else -len(listed)
+
     with contexts.lock:
         older = _routes.get(route.primitive, ())
-        _commit(
-            route.primitive,
-            (
-                route,
-                *(
-                    old
-                    for old in older
-                    if old.owner is not route.owner or not _is_again(route, old)
-                ),
-            ),
-        )
+        kept = (old for old in older if old.owner is not route.owner or not _is_again(route, old))
+        _commit(route.primitive, tuple(sorted((route, *kept), key=rank)))
 
 
-def patterns(primitives: Set[str]) -> list[Pattern]:
-    """The patterns, newest first, with the shipped ones that a program of `primitives` may have."""
-    for needed in _shipped():
-        if primitives >= set(needed.split("+")):
+def patterns(primitives: set[str]) -> list[Pattern]:
+    """The users' patterns, and the shipped ones that a program of `primitives` may have."""
+    modules: set[str] = set()
+    for needed, listed in _shipped().items():
+        if primitives.issuperset(needed.split("+")):
             load(needed)
+            modules.update(listed)
     _read.add(_PATTERNS)
-    return [pattern for pattern in reversed(_patterns) if pattern.is_current]
+    return [
+        pattern
+        for pattern in reversed(_patterns)
+        if (pattern.origin.module in modules or not is_shipped(pattern.origin))
+        and pattern.is_current
+    ]
 
 
 def add_pattern(pattern: Pattern) -> None:

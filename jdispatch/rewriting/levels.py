@@ -69,7 +69,7 @@ class _Walk:
 
     def _level(self, original: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
         whole = original if scope.early else compat.without_hijax(original)
-        jaxpr = flat = flattened(whole, self._mark, scope.early)
+        jaxpr = flat = flattened(whole, self._mark, scope.early, to_match=True)
         if not flat.eqns:
             return original
         plan = routing.Plan(Graph(flat, scope))

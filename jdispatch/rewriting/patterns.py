@@ -136,7 +136,7 @@ def _producer(value: Value, early: bool) -> Site | None:
 def _graph(fn: Callable[..., Any], types: Sequence[Any], scope: Scope) -> Graph:
     jaxpr = jax.make_jaxpr(fn)(*types)
     jaxpr = jaxpr if scope.early else compat.without_hijax(jaxpr)
-    return Graph(flattened(jaxpr, early=scope.early), scope)
+    return Graph(flattened(jaxpr, early=scope.early, to_match=True), scope)
 
 
 @compat.cache
@@ -191,7 +191,9 @@ def _stand_ins(pattern: Pattern) -> dict[str, float]:
     return {name: 0.3713 + 0.0411 * index for index, name in enumerate(pattern.numbers)}
 
 
-def _example(pattern: Pattern, scope: Scope) -> _Sketch:
+@functools.lru_cache(1024)
+def _example(pattern: Pattern, scope: Scope, is_x64: bool) -> _Sketch:
+    """It only says where to look, so it may outlive the traces that JAX caches."""
     options = next(iter(pattern.options_for(pattern.example)), {})
     return _traced(
         pattern, pattern.example, (*options.items(), *_stand_ins(pattern).items()), scope
@@ -200,7 +202,7 @@ def _example(pattern: Pattern, scope: Scope) -> _Sketch:
 
 def check(pattern: Pattern) -> None:
     """Raises unless the pattern could ever be found."""
-    sketch = _example(pattern, Scope(Target("cpu")))
+    sketch = _example(pattern, Scope(Target("cpu")), jax.enable_x64.value)
     jaxpr = sketch.graph.jaxpr.jaxpr
     atoms = [atom for eqn in jaxpr.eqns for atom in eqn.invars]
     numbers = [atom for atom in atoms if type(atom) is Literal]
@@ -235,7 +237,7 @@ class _Search:
     def run(self, patterns: Sequence[Pattern]) -> None:
         tries: dict[Site, list[tuple[Pattern, _Sketch]]] = {}
         for pattern in patterns:
-            sketch = _example(pattern, self.plain)
+            sketch = _example(pattern, self.plain, jax.enable_x64.value)
             for site in self._candidates(sketch):
                 tries.setdefault(site, []).append((pattern, sketch))
         # From the end and the largest first, so that no pattern takes a part of a larger one.

@@ -110,24 +110,29 @@ class Builder:
 
 
 class _Inliner(Builder):
-    def __init__(self, old: ClosedJaxpr, mark: Mark | None, early: bool) -> None:
+    def __init__(self, old: ClosedJaxpr, mark: Mark | None, early: bool, to_match: bool) -> None:
         super().__init__(old)
-        self._mark, self._early = mark, early
+        self._mark, self._early, self._to_match = mark, early, to_match
 
     def add(self, eqn: Any) -> Sequence[Any]:
         inner = callee(eqn, self._mark, self._early)
         if inner is not None:
             return self.copy(inner, eqn.invars, eqn)
-        if not compat.is_own_softmax(eqn):
+        if not (self._to_match and compat.is_own_softmax(eqn)):
             return super().add(eqn)
         both = [*super().add(eqn), *self.copy(eqn.params["call_jaxpr"], eqn.invars, eqn)]
         joined = [Var(eqn.outvars[0].aval)]
         return super().add(eqn.replace(primitive=either_p, invars=both, outvars=joined, params={}))
 
 
-def flattened(jaxpr: ClosedJaxpr, mark: Mark | None = None, early: bool = False) -> ClosedJaxpr:
-    """`jaxpr` with its calls inlined, and without what nothing uses."""
-    builder = _Inliner(jaxpr, mark, early)
+def flattened(
+    jaxpr: ClosedJaxpr, mark: Mark | None = None, early: bool = False, to_match: bool = False
+) -> ClosedJaxpr:
+    """`jaxpr` with its calls inlined, and without what nothing uses.
+
+    With `to_match`, it may have equations of `either_p`, so it is only for looking at.
+    """
+    builder = _Inliner(jaxpr, mark, early, to_match)
     for eqn in jaxpr.jaxpr.eqns:
         results = builder.add(builder.current(eqn))
         if results is not eqn.outvars:

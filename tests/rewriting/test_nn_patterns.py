@@ -93,6 +93,16 @@ def test_cross_entropy(inside):
         check(fn, ROWS, op="cross_entropy", inside=inside)
 
 
+def test_large_rows_with_neighbours_are_left_to_the_compiler():
+    def loss(x):
+        return (jax.nn.softmax(x) * x).sum() + jnp.tanh(layer_norm(x, WEIGHT, BIAS)).sum()
+
+    x = jax.ShapeDtypeStruct((2048, 64), np.float32)
+    report = jd.explain(jax.grad(jd.accelerate(loss)), x)
+    assert not report.calls and any(finding.replaced for finding in report.findings)
+    assert called(jd.accelerate(layer_norm), x, WEIGHT, BIAS) == {"nn::layer_norm"}
+
+
 def test_equinox_and_optax():
     eqx, optax = pytest.importorskip("equinox"), pytest.importorskip("optax")
     heads = eqx.filter_eval_shape(eqx.nn.MultiheadAttention, 4, 64, key=jax.random.key(0))
@@ -158,12 +168,19 @@ def test_what_is_no_epilogue_stays(after):
     assert_within(jd.accelerate(f)(X, MATRIX), jax.jit(f)(X, MATRIX), 1e-4, scale=20)
 
 
+def test_a_mapped_product_needs_no_transpose():
+    f, x = jax.vmap(jax.vmap(lambda row: MATRIX[:96] @ row)), normal(3, 50, 128)
+    compiled = jax.jit(jd.accelerate(f)).lower(x).compile()
+    assert "f32[96,150]" not in compiled.as_text()
+    assert_within(compiled(x), f(x), 1e-4, scale=4)
+
+
 @pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
 def test_a_convolution_takes_in_what_follows(layout):
     def f(x, w):
         y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layout)
         shift = SHIFT[:16] if layout[0] == "NHWC" else SHIFT[:16, None, None]
-        return jax.nn.relu(y * 0.5 + shift)
+        return jax.nn.relu(y * 0.5 + shift + x)
 
     x, w = (
         normal(2, 16, 16, 16),

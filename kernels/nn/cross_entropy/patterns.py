@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..shared.patterns import is_better_in_a_region
 from .definition import cross_entropy
 
 _EXAMPLE = jax.ShapeDtypeStruct((3, 7), jnp.float32), jax.ShapeDtypeStruct((3,), jnp.int32)
@@ -28,7 +29,11 @@ def _one_hot_likelihood(logits: Any, labels: Any) -> Any:
 
 
 def _pattern(replacement: Callable[..., Any]) -> Any:
-    return cross_entropy.register_pattern(example=_EXAMPLE, replacement=replacement)
+    def call(logits: Any, labels: Any, match: Any) -> Any:
+        is_left = is_better_in_a_region(match.value("logits"), match.result)
+        return NotImplemented if is_left else replacement(logits, labels)
+
+    return cross_entropy.register_pattern(example=_EXAMPLE, replacement=call)
 
 
 def _picked(x: Any, labels: Any) -> Any:

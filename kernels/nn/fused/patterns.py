@@ -65,7 +65,6 @@ class _Chain:
     value: Any
     axis: int
     """That of the channels in `value`."""
-    takes_residual: bool = True
     moves: tuple[Move, ...] = ()
     before: tuple[_Step, ...] = ()
     residual: tuple[Any, int] | None = None
@@ -121,7 +120,7 @@ class _Chain:
                 return dataclasses.replace(self, after=(*self.after, step))
             return dataclasses.replace(self, before=(*self.before, step))
         is_sum = site.primitive.startswith("add") and other.shape == old.shape
-        if is_sum and self.takes_residual and not self.residual and not self.is_activated:
+        if is_sum and not self.residual and not self.is_activated:
             return dataclasses.replace(self, residual=(other, len(self.moves)))
         return None
 
@@ -260,10 +259,29 @@ def _product(*_: Array, dimension_numbers: Any, precision: Any, site: Any, **__:
         if weight.ndim != 2 or contracted[1 - side][0] != x.ndim - 1 or not x.shape[-1]:
             continue
         chain = _Chain(head, axis).longest() if head.dtype == np.float32 else _Chain(head, axis)
-        if chain.axis == chain.value.ndim - 1 and (chain.length or "bfloat16" in dtypes):
+        if chain.axis == chain.value.ndim - 1 and ("bfloat16" in dtypes or _gains(x, chain)):
             weight, inner = _without_transpose(weight, contracted[side][0])
             return chain.run(head, axis, _linear(x, weight, inner == 1, chain))
+        # XLA turns the product of two matrices around by itself, but here it would transpose.
+        if side == 0 and x.ndim > 2 and _is_turned(head):
+            numbers = contracted[::-1], batched
+            turned = lax.dot_general(x.array, weight.array, numbers, precision, head.dtype)
+            return jnp.moveaxis(turned, -1, 0)
     return NotImplemented
+
+
+def _is_turned(value: Any) -> bool:
+    """Whether its first axis is moved to the end before anything else is done with it."""
+    axis = 0
+    while (site := value.sole_reader) and site.primitive == "transpose":
+        axis, value = list(site.params["permutation"]).index(axis), site.results[0]
+    return bool(axis == value.ndim - 1)
+
+
+def _gains(x: Any, chain: _Chain) -> bool:
+    """XLA is as fast at a float32 product of many rows, with or without a bias."""
+    has_few_rows = math.prod(x.shape[:-1]) <= 128 and x.shape[-1] >= 64
+    return has_few_rows or chain.is_activated or bool(chain.residual)
 
 
 def _linear(x: Any, weight: Any, transposed: bool, chain: _Chain) -> Callable[..., Array]:
@@ -286,9 +304,7 @@ def _convolution(
         return NotImplemented
     if min(edges) < 0 or results[2] > results[3] or not _is_plain(precision):
         return NotImplemented
-    is_pointwise = rhs.size == math.prod(rhs.shape[a] for a in filters[:2]) and not any(edges)
-    is_pointwise &= feature_group_count == 1
-    chain = _Chain(head, results[1], is_pointwise).longest()
+    chain = _Chain(head, results[1]).longest()
     # A bias alone does not repay two transposes.
     is_last = results[1] == 3 or was_channels_last(site, images[1])
     if not lhs.size * math.prod(head.shape) or chain.length < (1 if is_last else 2):
@@ -297,10 +313,7 @@ def _convolution(
     def fused(affine: Array, residual: Any) -> Array:
         x = lhs.transpose(0, *images[2:], images[1])
         weight, activation = rhs.transpose(filters), (chain.clip, chain.gated)
-        if is_pointwise:
-            x = lax.slice(x, (0,) * 4, x.shape, (1, *window_strides, 1))
-            return fused_linear(x, weight.squeeze((2, 3)), affine, residual, True, *activation)
         geometry = window_strides, edges, rhs_dilation, feature_group_count
-        return fused_conv2d(x, weight, affine, *geometry, *activation)
+        return fused_conv2d(x, weight, affine, *geometry, *activation, residual)
 
     return chain.run(head, results[1], fused)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..shared.patterns import is_better_in_a_region
 from .definition import layer_norm, rms_norm
 
 Moments = Callable[[Any], tuple[Any, Any]]
@@ -75,7 +76,7 @@ def _forms(moments: Moments, has_bias: bool) -> list[Callable[..., Any]]:
 def _as_one_call(is_centered: bool) -> Callable[..., Any]:
     def call(x: Any, eps: float, match: Any, weight: Any = None, bias: Any = None) -> Any:
         # Along any axis but the last, as in a batch norm, two transposes would cost more.
-        if match.is_transposed:
+        if match.is_transposed or is_better_in_a_region(match.value("x"), match.result):
             return NotImplemented
         weight = jnp.ones(x.shape, x.dtype) if weight is None else weight
         if not is_centered:
