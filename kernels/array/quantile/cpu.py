@@ -33,7 +33,10 @@ def ranked(
             for j in range(k):
                 values[row, j], positions[row, j] = np.nan, n
             continue
-        sort_ranks(keys, n, least, greatest + 1)
+        if n <= lanes(x):
+            simd.sort_vectors(keys, 0, 1)
+        else:
+            sort_ranks(keys, n, least, greatest + 1)
         for j in range(k):
             rank = min(max(np.int64(ranks[j]), 0), n - 1)
             if not j or ranks[j] != ranks[j - 1]:

@@ -1,8 +1,6 @@
-"""CPU kernels of `linear_recurrence`, a vector of columns at a time.
+"""CPU kernels of `linear_recurrence`, a vector of columns at a time."""
 
-The state is float64, since in float32 a long run of small terms would be rounded away.
-"""
-
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,11 +15,32 @@ Array = np.ndarray
 
 
 @jd.numba_helper(inline=True)
-def _load_wide(x: Array, at: int, count: int) -> Any:
-    return convert(load_first(x, at, count, 0), np.float64)
+def _load_as(state: Any, x: Array, at: int, count: int) -> Any:
+    return convert(load_first(x, at, count, 0), state)
 
 
-def recurrence(task: int, n_tasks: int, a: Array, b: Array, h: Array) -> None:
+def recurrence(state_dtype: str) -> Callable[..., None]:
+    like = np.dtype(state_dtype).type(0)
+
+    def kernel(task: int, n_tasks: int, a: Array, b: Array, h: Array) -> None:
+        _forward(task, n_tasks, a, b, h, like)
+
+    return kernel
+
+
+def recurrence_backward(state_dtype: str) -> Callable[..., None]:
+    like = np.dtype(state_dtype).type(0)
+
+    def kernel(
+        task: int, n_tasks: int, a: Array, h: Array, dh: Array, da: Array, db: Array
+    ) -> None:
+        _backward(task, n_tasks, a, h, dh, da, db, like)
+
+    return kernel
+
+
+@jd.numba_helper(inline=True)
+def _forward(task: int, n_tasks: int, a: Array, b: Array, h: Array, like: Any) -> None:
     n, c = a.shape[-2:]
     column, stop = task_columns(task, n_tasks, a)
     if c == 1:
@@ -32,11 +51,11 @@ def recurrence(task: int, n_tasks: int, a: Array, b: Array, h: Array) -> None:
                 h.flat[i] = value
     elif c <= lanes(a):  # The state fits in registers, and no step waits for memory.
         for start in range(column * n, stop * n, n * c):
-            state = simd.splat(np.float64, 0, lanes(a))
+            state = simd.splat(like, 0, lanes(a))
             for i in range(start, start + n * c, c):
                 state = _step(a, b, h, i, c, state)
     else:
-        states = simd.aligned_empty(RUN, np.float64)
+        states = simd.aligned_empty(RUN, like)
         while column < stop:
             start, width = next_run(a, column, stop)
             _clear(states, width)
@@ -55,13 +74,14 @@ def _clear(states: Array, width: int) -> None:
 
 @jd.numba_helper(inline=True)
 def _step(a: Array, b: Array, h: Array, i: int, count: int, state: Any) -> Any:
-    state = simd.fma(_load_wide(a, i, count), state, _load_wide(b, i, count))
+    state = simd.fma(_load_as(state, a, i, count), state, _load_as(state, b, i, count))
     store_first(h, i, count, convert(state, h))
     return state
 
 
-def recurrence_backward(
-    task: int, n_tasks: int, a: Array, h: Array, dh: Array, da: Array, db: Array
+@jd.numba_helper(inline=True)
+def _backward(
+    task: int, n_tasks: int, a: Array, h: Array, dh: Array, da: Array, db: Array, like: Any
 ) -> None:
     n, c = a.shape[-2:]
     column, stop = task_columns(task, n_tasks, a)
@@ -74,12 +94,12 @@ def recurrence_backward(
                 value *= a.flat[i]
     elif c <= lanes(a):
         for start in range(column * n, stop * n, n * c):
-            carry = simd.splat(np.float64, 0, lanes(a))
+            carry = simd.splat(like, 0, lanes(a))
             for i in range(start + (n - 1) * c, start - 1, -c):
                 before = load_first(h, i - c, c if i > start else 0, 0)
                 carry = _step_back(a, dh, da, db, i, c, before, carry)
     else:
-        carries = simd.aligned_empty(RUN, np.float64)
+        carries = simd.aligned_empty(RUN, like)
         while column < stop:
             start, width = next_run(a, column, stop)
             _clear(carries, width)
@@ -96,7 +116,7 @@ def recurrence_backward(
 def _step_back(
     a: Array, dh: Array, da: Array, db: Array, i: int, count: int, before: Any, carry: Any
 ) -> Any:
-    total = carry + _load_wide(dh, i, count)
+    total = carry + _load_as(carry, dh, i, count)
     store_first(da, i, count, convert(total, da) * before)
     store_first(db, i, count, convert(total, db))
-    return total * _load_wide(a, i, count)
+    return total * _load_as(carry, a, i, count)

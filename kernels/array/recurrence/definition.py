@@ -14,12 +14,16 @@ from ..shared.rows import FLOATS, cpu_kernel, one_program, resolve_axis
 
 Array = jax.Array
 State = tuple[Array, Array]
+_LONG = 2048
 
 
 @jd.op("array::linear_recurrence(Tensor a, Tensor b, int axis) -> Tensor", composite=True)
 @one_program("axis")
 def linear_recurrence(a: Array, b: Array, axis: int) -> Array:
-    """`h[t] = a[t] * h[t-1] + b[t]` along `axis`, from zero. `a` and `b` broadcast."""
+    """`h[t] = a[t] * h[t-1] + b[t]` along `axis`, from zero. `a` and `b` broadcast.
+
+    Along more than 2,048 steps the state has more digits than float32, so that it does not stall.
+    """
     dtype = jnp.result_type(a, b)
     try:
         a, b = jnp.broadcast_arrays(jnp.asarray(a, dtype), jnp.asarray(b, dtype))
@@ -70,8 +74,19 @@ def _is_uniform(a: Any, *others: Any) -> bool:
     return a.size > 0 and a.shape[-2] > 1 and all(x.dtype == a.dtype for x in others)
 
 
+def _state_dtype(a: Any, *_: Any) -> tuple[str]:
+    """In float32, a long run of small terms would be rounded away."""
+    is_long = jax.export.is_symbolic_dim(a.shape[-2]) or a.shape[-2] > _LONG
+    return ("float64" if is_long else a.dtype.name,)
+
+
+def _cpu_kernel(name: str) -> Any:
+    options = {"dtypes": FLOATS, "fastmath": {"contract"}, "specialize": _state_dtype}
+    return cpu_kernel(f"recurrence.cpu:{name}", strip_tasks, **options)
+
+
 recurrence_columns.register_kernel("cpu", name="single_pass", when=_is_uniform)(
-    cpu_kernel("recurrence.cpu:recurrence", strip_tasks, dtypes=FLOATS, fastmath={"contract"})
+    _cpu_kernel("recurrence")
 )
 
 
@@ -114,9 +129,7 @@ def recurrence_columns_backward(a: Array, h: Array, dh: Array) -> tuple[Array, A
 
 
 recurrence_columns_backward.register_kernel("cpu", name="single_pass", when=_is_uniform)(
-    cpu_kernel(
-        "recurrence.cpu:recurrence_backward", strip_tasks, dtypes=FLOATS, fastmath={"contract"}
-    )
+    _cpu_kernel("recurrence_backward")
 )
 
 

@@ -67,7 +67,7 @@ def padded(keys: Array, count: int) -> int:
     return (count + unit - 1) & -unit
 
 
-@jd.numba_helper
+@jd.numba_helper(inline=True)
 def read_keys(x: Array, start: int, count: int, keys: Array) -> bool:
     """Fills and pads `keys` from `x`, and says whether they fail to determine some value."""
     inexact = first_lanes(x, 0)
@@ -80,13 +80,13 @@ def read_keys(x: Array, start: int, count: int, keys: Array) -> bool:
     return simd.any_lane(inexact)
 
 
-@jd.numba_helper
+@jd.numba_helper(inline=True)
 def write_values(keys: Array, count: int, out: Array, start: int) -> None:
     for at in range(0, count, lanes(out)):
         simd.store_first(out, start + at, count - at, values_of(out, load(keys, at)))
 
 
-@jd.numba_helper
+@jd.numba_helper(inline=True)
 def count_below(keys: Array, count: int, bound: int) -> int:
     """How many of the first `count` keys are less than `bound`."""
     bounds, whole = splat(keys, bound), count & -lanes(keys)
@@ -104,6 +104,7 @@ def restore_bits(
 
     They are taken from the row of `x` in the order in which they stand there.
     """
+    simd.never_inline()
     for key in (0, last_key(x)):
         rank = count_below(keys, count, key)
         for at in range(0, n, lanes(x)):

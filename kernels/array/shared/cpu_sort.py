@@ -12,16 +12,26 @@ from .cpu_keys import BLOCK_VECTORS, ZERO, last_key, padded, room_for_keys
 
 Array = np.ndarray
 LOW_HALF = 0xFFFFFFFF
-_LEAF_VECTORS = 16
+# The network is the faster up to this many keys, of 32 and of 64 bits.
+_LEAF, _WIDE_LEAF = 2048, 256
 # Keys that are split this often go to the network, whose cost no data can raise.
 _DEEPEST = 48
 _WORTH_A_LOOK = 2048
 
 
-@jd.numba_helper
+@jd.numba_helper(inline=True)
+def _leaf(keys: Array) -> int:
+    return _LEAF if lanes(keys) == simd.LANES else _WIDE_LEAF
+
+
+@jd.numba_helper(inline=True)
 def sort(keys: Array, count: int) -> None:
-    simd.never_inline()
-    if count < _WORTH_A_LOOK or not _sort_nearly_sorted(keys, count):
+    if count <= lanes(keys):
+        store(keys, 0, where(first_lanes(keys, count), load(keys, 0), last_key(keys)))
+        simd.sort_vectors(keys, 0, 1)
+    elif count <= _leaf(keys):
+        _sort_bitonic(keys, ZERO, count)
+    elif count < _WORTH_A_LOOK or not _sort_nearly_sorted(keys, count):
         sort_ranks(keys, count, ZERO, count)
 
 
@@ -34,7 +44,7 @@ def sort_ranks(keys: Array, count: int, first: int, stop: int) -> None:
     """
     simd.never_inline()
     width = lanes(keys)
-    leaf = (_LEAF_VECTORS if stop - first == count else BLOCK_VECTORS) * width
+    leaf = _leaf(keys) if stop - first == count else BLOCK_VECTORS * width
     if count <= leaf:
         return _sort_bitonic(keys, ZERO, count)
     waiting = np.empty((_DEEPEST, 4), np.int64)
@@ -102,6 +112,7 @@ def _sort_nearly_sorted(keys: Array, count: int) -> bool:
 
     If they come to more than an eighth, it gives up at once and has changed nothing.
     """
+    simd.never_inline()
     width, last, bottom = lanes(keys), last_key(keys), len(keys) // 3
     strays = room_for_keys(count // 8 + 64, keys)
     top, n_strays, at = bottom, ZERO, 0
@@ -189,7 +200,7 @@ def _in_order(a: Any, b: Any) -> tuple[Any, Any]:
     return simd.minimum(a, b), simd.maximum(a, b)
 
 
-@jd.numba_helper
+@jd.numba_helper(inline=True)
 def stable_order(keys: Array, places: Array, count: int, flip: int, pairs: Array) -> None:
     """Sorts ascending `places` by their `keys ^ flip`, into the low halves of `pairs`.
 

@@ -29,6 +29,7 @@ def _read_part(
     x: Array, start: int, part: int, parts: int, sample: Array, keys: Array, places: Array | None
 ) -> tuple[int, int, bool]:
     """As `read_keys`, for one of a row's ranges. First come its size and how many lie below it."""
+    simd.never_inline()
     n, width = x.shape[-1], lanes(x)
     for i in range(_SAMPLE):
         sample[i] = sort_keys(x, splat(x, x.flat[start + i * n // _SAMPLE]))[0]
