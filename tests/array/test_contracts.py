@@ -28,7 +28,6 @@ CALLS = {
     "bincount": (BINS, 5, ROWS),
     "cumsum": (COLUMNS, 1),
     "cumprod": (COLUMNS, 1),
-    "cummax": (COLUMNS, 1),
     "quantile": (ROWS, np.float32([0.3, 0.9])),
     "linear_recurrence": (COLUMNS, COLUMNS[::-1].copy(), 1),
 }

@@ -27,7 +27,7 @@ EXACT = {
     "unstable": (lambda x: jnp.argsort(x, stable=False), ""),
     "gradient of sort": (pulled_back(jnp.sort), "argsort_rows"),
     "mapped top_k": (jax.vmap(lambda x: jax.lax.top_k(x, 3), 1, 1), "top_k"),
-    "partition": (lambda x: (jnp.partition(x, 40), jnp.argpartition(x, 7)), "top_k"),
+    "partition": (lambda x: (jnp.partition(x, 40), jnp.argpartition(x, 7)), "top_k sort_rows"),
     "argmax": (lambda x: (x.argmax(), x.argmin(0), jnp.nanargmax(x, 1)), "extreme_columns"),
     "short rows": (lambda x: (x[:, :3].argmax(1), x[:, :3].sort(), x[:, :3].cumsum(1)), ""),
     "cummax": (lambda x: jax.lax.cummax(x.view("int32").astype("float32"), 1), "cummax_columns"),

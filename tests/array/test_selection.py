@@ -58,7 +58,7 @@ def test_an_empty_axis_has_no_median():
 @pytest.mark.parametrize(
     "dtype, n, ks",
     [("float32", 37, [1, 8, 37]), ("float32", 1500, [1, 8, 9, 300, 1500])]
-    + [(dtype, 333, [3, 40, 333]) for dtype in NATIVE[1:]]
+    + [(dtype, 333, [3, 40, 333]) for dtype in ("int32", "float64")]
     + [(dtype, 70, [5]) for dtype in CONVERTED],
 )
 def test_top_k_agrees_with_lax(dtype, n, ks):

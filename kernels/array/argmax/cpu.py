@@ -12,8 +12,6 @@ from ..shared.columns import RUN, next_run, task_columns
 from ..shared.cpu_keys import last_key
 
 Array = np.ndarray
-# A row's greatest element is noted for each block of this many vectors, and one is read again.
-_BLOCK_VECTORS = 32
 
 
 @jd.numba_helper(inline=True)
@@ -48,24 +46,37 @@ def extreme(task: int, n_tasks: int, x: Array, least: bool, out: Array) -> None:
 
 
 @jd.numba_helper(inline=True)
+def _greater(a: Any, b: Any) -> Any:
+    return where(a > b, a, b)
+
+
+@jd.numba_helper(inline=True)
 def _of_row(x: Array, start: int, n: int, flip: Any) -> int:
-    width, stop = lanes(x), start + n
+    """Each lane notes the step at which it first saw its greatest, and one step is read again."""
+    width = lanes(x)
     first = splat(x, x.flat[start])  # It pads the row, since it can win nowhere but at the start.
-    best, best_block = _flipped(x, first, flip), start
-    for block in range(start, stop, _BLOCK_VECTORS * width):
-        peak, has_nan = best, simd.first_lanes(x, 0)
-        for at in range(block, min(block + _BLOCK_VECTORS * width, stop), width):
-            vector = _flipped(x, load_first(x, at, stop - at, first), flip)
-            peak, has_nan = where(peak > vector, peak, vector), has_nan | (vector != vector)
-        if simd.any_lane(has_nan):
-            best, best_block = simd.bitcast(splat(flip, -1), x), block  # NaN, which equals nothing.
-            break
-        if simd.any_lane(peak > best):
-            best, best_block = splat(x, simd.max_lane(peak)), block
-    at = best_block
+    best, steps = _flipped(x, first, flip), splat(flip, 0)
+    has_nan, whole = simd.first_lanes(x, 0), n & -4 * width
+    for at in range(0, whole, 4 * width):
+        a = _flipped(x, load(x, start + at), flip)
+        b = _flipped(x, load(x, start + at + width), flip)
+        c = _flipped(x, load(x, start + at + 2 * width), flip)
+        d = _flipped(x, load(x, start + at + 3 * width), flip)
+        has_nan = has_nan | ((a != a) | (b != b)) | ((c != c) | (d != d))
+        peak = _greater(_greater(a, b), _greater(c, d))
+        best, steps = _greater(peak, best), where(peak > best, at, steps)
+    for at in range(whole, n, width):
+        peak = _flipped(x, load_first(x, start + at, n - at, first), flip)
+        has_nan = has_nan | (peak != peak)
+        best, steps = _greater(peak, best), where(peak > best, at, steps)
+    if simd.any_lane(has_nan):
+        best, at = simd.bitcast(splat(flip, -1), x), 0  # NaN, which equals nothing.
+    else:
+        greatest = splat(x, simd.max_lane(best))
+        best, at = greatest, np.int64(simd.min_lane(where(best == greatest, steps, n)))
     while True:
-        vector = _flipped(x, load_first(x, at, stop - at, first), flip)
+        vector = _flipped(x, load_first(x, start + at, n - at, first), flip)
         matches = simd.mask_bits((vector == best) | (vector != vector))
         if matches:
-            return at - start + simd.trailing_zeros(matches)
+            return at + simd.trailing_zeros(matches)
         at += width

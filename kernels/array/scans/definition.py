@@ -171,8 +171,9 @@ def _ratio(a: Array, b: Array) -> Array:
 def _(x: Array, reverse: bool) -> Array:
     def scan(x: Array) -> Array:
         peak = cummax_columns(x)
-        earlier = before(peak, -np.inf)
-        ratio = _ratio(jnp.minimum(x, earlier), peak)
+        # Fused with what follows, the shift would keep XLA from vectorizing it.
+        earlier = jax.lax.optimization_barrier(before(peak, -np.inf))
+        ratio = jax.lax.optimization_barrier(_ratio(jnp.minimum(x, earlier), peak))
         # The sum of `exp(x - peak)` so far, but for the peak's own 1.
         others = recurrence_columns(jnp.where(x > earlier, ratio, 1), ratio)
         return peak + jnp.log1p(others)

@@ -45,7 +45,7 @@ def sort_ranks(keys: Array, count: int, first: int, stop: int) -> None:
     simd.never_inline()
     width = lanes(keys)
     leaf = _leaf(keys) if stop - first == count else BLOCK_VECTORS * width
-    if count <= leaf:
+    if count <= max(leaf, _leaf(keys) // 4):
         return _sort_bitonic(keys, ZERO, count)
     waiting = np.empty((_DEEPEST, 4), np.int64)
     start, size, spare, depth = ZERO, count, len(keys) // 3, ZERO

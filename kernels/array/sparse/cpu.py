@@ -4,12 +4,13 @@ import numpy as np
 
 import jdispatch as jd
 from jdispatch import simd
-from jdispatch.simd import lanes, load_first, share
+from jdispatch.simd import lanes, load, load_first, share
 
 Array = np.ndarray
 _BLOCK = 1024
-# Rows are fetched this many edges before they are needed.
+# Rows are fetched this many edges before they are needed, unless they are few enough to be near.
 _AHEAD = 8
+_CACHED = 1 << 19
 
 
 def gather_scatter(
@@ -29,8 +30,9 @@ def gather_scatter(
     first, stop = share(task // parts, n_tasks // parts, len(x))
     mine = np.zeros(_BLOCK + _AHEAD, np.uint64)
     for graph in range(first, stop):
-        for at in range((graph * size + low) * d, (graph * size + high) * d):
-            out.flat[at] = 0
+        end = (graph * size + high) * d
+        for at in range((graph * size + low) * d, end, lanes(out)):
+            simd.store_first(out, at, end - at, simd.splat(out, 0))
         if d == 1:
             for i in range(graph * e, (graph + 1) * e):
                 source, target = np.int64(sources.flat[i]), np.int64(targets.flat[i])
@@ -46,19 +48,21 @@ def gather_scatter(
                 mine[np.uint64(count)] = i
                 count += (low <= targets.flat[i]) & (targets.flat[i] < high)
             for j in range(count):
-                _fetch(x, graph * n + np.int64(sources.flat[mine[j + _AHEAD]]))
-                _fetch(out, graph * size + np.int64(targets.flat[mine[j + _AHEAD]]))
+                if (n + size) * d > _CACHED:
+                    _fetch(x, graph * n + np.int64(sources.flat[mine[j + _AHEAD]]))
+                    _fetch(out, graph * size + np.int64(targets.flat[mine[j + _AHEAD]]))
                 source = np.int64(sources.flat[mine[j]])
                 start = (graph * n + source) * d
                 to = (graph * size + np.int64(targets.flat[mine[j]])) * d
                 readable = d if 0 <= source < n else 0
-                for at in range(0, d, lanes(x)):
-                    term = load_first(x, start + at, readable - at, 0)
-                    if weights is not None:
-                        term = term * weights.flat[mine[j]]
-                    simd.store_first(
-                        out, to + at, d - at, load_first(out, to + at, d - at, 0) + term
-                    )
+                weight = x.dtype.type(1) if weights is None else weights.flat[mine[j]]
+                whole = readable & -lanes(x)
+                for at in range(0, whole, lanes(x)):
+                    simd.store(out, to + at, load(out, to + at) + weight * load(x, start + at))
+                for at in range(whole, d, lanes(x)):
+                    term = weight * load_first(x, start + at, readable - at, 0)
+                    term = load_first(out, to + at, d - at, 0) + term
+                    simd.store_first(out, to + at, d - at, term)
 
 
 @jd.numba_helper(inline=True)
