@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jdispatch.base import compat
 from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import RegistrationError, ShapeError
 from jdispatch.primitive import avals
@@ -79,7 +80,7 @@ def _traced(fn: Callable[..., Any], call: KernelCall) -> Any:
             raise ShapeError(message(call.schema, text))
         return found
 
-    return jax.make_jaxpr(flat)(*filter(_is_array, leaves))
+    return compat.without_hijax(jax.make_jaxpr(flat)(*filter(_is_array, leaves)))
 
 
 def _compiled(jaxpr: Any, name: str) -> Any:
