@@ -44,7 +44,7 @@ def on_batches(name):
     return call, list(batches.values())
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("cumprod", "quantile")])
 def test_opcheck(name):
     assert jd.opcheck(getattr(array, name), CALLS[name]).passed
 

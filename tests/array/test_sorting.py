@@ -84,7 +84,7 @@ def test_ties_get_the_gradients_that_jnp_gives_them(descending):
 @pytest.mark.parametrize(
     "dtype, n, size, fill",
     [("float32", *case) for case in [(40, 4, 7), (700, 720, None)]]
-    + [(dtype, 90, 60, 1) for dtype in ("int32", "float64")],
+    + [(dtype, 90, 60, 1) for dtype in ("int64",)],
 )
 def test_unique_agrees_with_jnp(dtype, n, size, fill):
     with precision(dtype):

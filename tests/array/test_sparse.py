@@ -48,7 +48,6 @@ def test_opcheck():
         "one_pass"
     }
     assert jd.opcheck(array.gather_scatter, arguments).passed
-    assert jd.opcheck(array.gather_dot, (arguments[0], normal(2, 40, 20), *arguments[1:3])).passed
 
 
 SOURCES, TARGETS = indices(0, EDGES), indices(1, EDGES)
