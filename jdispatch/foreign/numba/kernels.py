@@ -99,14 +99,17 @@ def numba_helper(
     fastmath: bool | Iterable[str] | None = None,
     boundscheck: bool | None = None,
     inline: bool | str = False,
+    borrows: bool = False,
 ) -> Any:
     """Marks a plain function as one that Numba kernels may call, and returns it.
 
     It takes `fastmath` and `boundscheck` from its caller unless it sets them. `inline=True` makes
     LLVM inline it; `inline="always"` makes Numba do so before typing, which compiles more slowly.
+    With `borrows=True` it counts no references to arrays, and may neither make nor return one.
     """
     inlining = {"inline": inline} if isinstance(inline, str) else {"forceinline": inline}
     options = _options(fastmath=fastmath, boundscheck=boundscheck, **inlining)
+    options |= {"_nrt": False} if borrows else {}
 
     def decorate(fn: Any) -> Any:
         if not inspect.isfunction(fn):

@@ -31,7 +31,7 @@ from jdispatch.registry.fingerprint import captured, dotted_names, fingerprint, 
 # Division by zero gives what it gives in JAX, not an exception.
 _INHERITED = {"fastmath": False, "boundscheck": True, "error_model": "numpy"}
 # Not `parallel`: Numba's own threads abort the process when two of XLA's call them at once.
-_OPTIONS = (*_INHERITED, "inline", "forceinline")
+_OPTIONS = (*_INHERITED, "inline", "forceinline", "_nrt")
 _DATA = (
     type(None), type(...), int, float, complex, str, bytes, slice, np.ndarray, np.generic, np.dtype,
     enum.Enum,

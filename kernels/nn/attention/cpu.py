@@ -77,7 +77,7 @@ def _scratch(rows: int, columns: int) -> np.ndarray:
     return aligned_empty(rows * columns, np.float32)
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _multiply(
     out: Matrix, a: Matrix, b: Matrix, shape: tuple[int, int, int], flip: bool, add: bool
 ) -> None:
@@ -115,7 +115,7 @@ def key_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
     return array.ravel(), (strip.batch * p.s * heads + head) * p.h, heads * p.h
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _copy(out: Matrix, source: Matrix, rows: int, columns: int) -> bool:
     """Copies a matrix, and tells whether it is all finite."""
     never_inline()
@@ -154,7 +154,7 @@ def _spread(out: np.ndarray, array: np.ndarray, plane: int, p: Problem, strip: S
         store(out, position, load(out, position % STRIP))
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _reach(matrix: np.ndarray, keys: int, strip: Strip) -> int:
     """How many of `keys` are left without the last ones, whose entries in `matrix` are all 0."""
     for key in range(keys - 1, 0, -1):
@@ -170,7 +170,7 @@ def _horizon(like: np.ndarray, p: Problem, strip: Strip, lane: int) -> Any:
     return lane_numbers(like) + (strip.first + lane if p.is_causal else np.inf)
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _softmax(
     weights: np.ndarray,
     biases: np.ndarray,
@@ -210,7 +210,7 @@ def _softmax(
     return is_settled
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _weigh(
     weights: np.ndarray,
     keys: np.ndarray,
@@ -237,7 +237,7 @@ def _weigh(
         seen = p.s
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _mix(
     out: Matrix, mixed: np.ndarray, weights: np.ndarray, rows: np.ndarray, seen: int, p: Problem,
     strip: Strip,
@@ -284,7 +284,7 @@ def forward(
         _mix(query_rows(out, p, strip), queries, weights, values, seen, p, strip)
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _softmax_backward(
     slopes: np.ndarray,
     weights: np.ndarray,

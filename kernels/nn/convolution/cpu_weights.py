@@ -19,7 +19,8 @@ from .cpu_direct import Plan, plan
 
 # A panel of so many pixels' gradients stays in the first-level cache.
 DENSE_PIXELS = 128
-LANEWISE_PIXELS = 64
+# So do the rows of the image under so many gradients, of so many pixels at most.
+LANEWISE_NUMBERS, LANEWISE_PIXELS = 1536, 64
 # Running sums move to float64 after so many additions, so that long sums stay accurate.
 ADDITIONS = 32
 
@@ -55,7 +56,7 @@ def sum_dense(
                 )  # fmt: skip
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _flush(totals: np.ndarray, recent: np.ndarray) -> None:
     for i in range(len(recent)):
         totals[i] += recent[i]
@@ -71,13 +72,14 @@ def sum_lanewise(
     region, size = p.region, p.taps * p.width
     recent, totals = np.zeros(size, out.dtype), np.zeros(size)
     rows, terms = np.empty((p.taps, 2), np.int64), np.empty((LANEWISE_PIXELS, 2), np.int64)
+    most = min(max(LANEWISE_NUMBERS // p.width, 16), LANEWISE_PIXELS)
     for group in range(*share(panels[0], panels[1], p.groups)):
         additions = 0
         for number in range(p.regions.total):
             start, stop = own(pixels[0], pixels[1], number, select(region, p.regions, number), 8)
             n_rows = list_taps(rows, region, 1, p.width, 0)
-            for chunk in range(start, stop, LANEWISE_PIXELS):
-                count = min(LANEWISE_PIXELS, stop - chunk)
+            for chunk in range(start, stop, most):
+                count = min(most, stop - chunk)
                 list_positions(terms, region, chunk, count)
                 multiply_lanes(
                     (recent, 0), (x, group * p.source_group, 0),

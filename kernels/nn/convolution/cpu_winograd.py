@@ -35,7 +35,6 @@ from ..shared.products import (
     ZERO,
     Shape,
     finish_into,
-    load_maps,
     multiply,
     pack,
     pack_cyclic,
@@ -70,18 +69,18 @@ def _mix_pixels(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any, Any]:
     return a - c, b + c, c - b, b - d
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def store_four(array: np.ndarray, at: int, step: int, vectors: Any) -> None:
     for i in range(4):
         store(array, at + i * step, vectors[i])
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _tap_row(packed: np.ndarray, at: int, step: int) -> tuple[Any, Any, Any, Any]:
     return _spread_taps(load(packed, at), load(packed, at + step), load(packed, at + 2 * step))
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _transform_weights(
     factors: np.ndarray, origin: int, size: int, packed: np.ndarray, channels: int
 ) -> None:
@@ -95,7 +94,7 @@ def _transform_weights(
             store_four(factors, origin + j * size + at, 4 * size, _spread_taps(a[j], b[j], c[j]))
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _pixel_row(
     x: np.ndarray, shape: Triple, image: int, row: int, column: int, channel: int
 ) -> Any:
@@ -112,7 +111,7 @@ def _pixel_row(
     )
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def transform_block(
     mixed: np.ndarray, at: int, step: int, x: np.ndarray, shape: Triple, corner: Triple
 ) -> None:
@@ -130,21 +129,36 @@ def transform_block(
 
 
 @jd.numba_helper(inline=True)
-def _signed_sum(products: np.ndarray, at: int, step: int, sign: int) -> Any:
-    return fma(load(products, at + step) + load(products, at + 2 * step), sign, load(products, at))
+def _unmix(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
+    return a + b + c, b - c - d
+
+
+@jd.numba_helper(inline=True, borrows=True)
+def load_four(array: np.ndarray, at: int, step: int) -> tuple[Any, Any, Any, Any]:
+    return (
+        load(array, at), load(array, at + step), load(array, at + 2 * step),
+        load(array, at + 3 * step),
+    )  # fmt: skip
 
 
 @jd.numba_helper(inline=True)
-def _pixel(products: np.ndarray, at: int, step: int, i: int, j: int) -> Any:
-    """Each pixel of a block is a signed sum of 3x3 of the 4x4 products."""
-    at += (4 * i + j) * step
-    a = _signed_sum(products, at, step, 1 - 2 * j)
-    b = _signed_sum(products, at + 4 * step, step, 1 - 2 * j)
-    c = _signed_sum(products, at + 8 * step, step, 1 - 2 * j)
-    return fma(b + c, 1 - 2 * i, a)
+def is_flawed(y: Any, count: int) -> bool:
+    """Whether one of the first `count` lanes is not finite."""
+    return any_lane((y * 0 != 0) & first_lanes(y, count))
 
 
-@jd.numba_helper
+@jd.numba_helper(inline=True, borrows=True)
+def _make_pixels(products: np.ndarray, at: int, step: int) -> Any:
+    """Puts a block's 4 pixels in place of the first of its 16 products, and returns their sum."""
+    a, b = _unmix(*load_four(products, at, step)), _unmix(*load_four(products, at + 4 * step, step))
+    c = _unmix(*load_four(products, at + 8 * step, step))
+    d = _unmix(*load_four(products, at + 12 * step, step))
+    left, right = _unmix(a[0], b[0], c[0], d[0]), _unmix(a[1], b[1], c[1], d[1])
+    store_four(products, at, step, (left[0], right[0], left[1], right[1]))
+    return (left[0] + right[0]) + (left[1] + right[1])
+
+
+@jd.numba_helper(borrows=True)
 def _direct_sum(x: np.ndarray, shape: Triple, corner: Triple, packed: np.ndarray, lane: int) -> Any:
     never_inline()
     (height, width, channels), (image, top, left) = shape, corner
@@ -177,7 +191,7 @@ def convolve(
     size = channels * PANEL + LANES
     room = 16 * size + 4 * PANEL
     keeps = (end - begin) * channels * PANEL * 16 <= KEPT
-    runs = max((stop - start) // (4 * ROWS if keeps else BLOCKS), 1)
+    runs = max((stop - start) // (8 * ROWS if keeps else BLOCKS), 1)
     most = max(-(-(stop - start) // (runs * ROWS)), 1) * ROWS
     pitch = -(-channels // LANES) * LANES
     pitch += LANES * (pitch % 256 == 0)
@@ -218,34 +232,26 @@ def convolve(
                     (weights, upcoming[0], upcoming[1], upcoming[2], lines, fetched),
                 )  # fmt: skip
             for lane in range(0, count, LANES):
-                wanted = first_lanes(x, count - lane)
+                maps = load_four(kept, origin + 16 * size + lane, PANEL)
                 for block in range(blocks):
                     image, top, left = corners[block, 0], corners[block, 1], corners[block, 2]
-                    for i in range(min(2, height - top)):
-                        for j in range(min(2, width - left)):
-                            y = _pixel(products, block * PANEL + lane, product_step, i, j)
-                            if any_lane((y * 0 != 0) & wanted):
-                                if held != panel:
-                                    pack(
-                                        packed,
-                                        0,
-                                        weights,
-                                        sizes,
-                                        filters_first,
-                                        first,
-                                        count,
-                                        scratch,
-                                    )
-                                    held = panel
-                                corner = image, top + i - above, left + j - before
-                                y = _direct_sum(x, shape, corner, packed, lane)
-                            at = (
-                                ((image * height + top + i) * width + left + j) * filters
-                                + first
-                                + lane
-                            )
-                            if ending is None:
-                                store_first(out, at, count - lane, y)
-                            else:
-                                maps = load_maps(kept, origin + 16 * size + lane)
-                                finish_into(out, at, count - lane, y, maps, ending[1], ending[2])
+                    own = block * PANEL + lane
+                    has_flaw = is_flawed(_make_pixels(products, own, product_step), count - lane)
+                    for pixel in range(4):
+                        row, column = top + pixel // 2, left + pixel % 2
+                        if row >= height or column >= width:
+                            continue
+                        y = load(products, own + pixel * product_step)
+                        if has_flaw and is_flawed(y, count - lane):
+                            if held != panel:
+                                pack(
+                                    packed, 0, weights, sizes, filters_first, first, count, scratch
+                                )
+                                held = panel
+                            corner = image, row - above, column - before
+                            y = _direct_sum(x, shape, corner, packed, lane)
+                        at = ((image * height + row) * width + column) * filters + first + lane
+                        if ending is None:
+                            store_first(out, at, count - lane, y)
+                        else:
+                            finish_into(out, at, count - lane, y, maps, ending[1], ending[2])

@@ -13,10 +13,7 @@ import jdispatch as jd
 from jdispatch.simd import (
     LANES,
     aligned_empty,
-    any_lane,
-    first_lanes,
     fma,
-    load,
     load_first,
     never_inline,
     share,
@@ -26,7 +23,7 @@ from jdispatch.simd import (
 
 from ..shared.products import LONGEST, Shape, multiply
 from ..shared.tile import PANEL
-from .cpu_winograd import Triple, corner_of, store_four, transform_block
+from .cpu_winograd import Triple, corner_of, is_flawed, load_four, store_four, transform_block
 
 # The transformed pixels of a run have about this many numbers, and stay in the second-level cache.
 RUN = 1 << 16
@@ -45,14 +42,12 @@ def _gather(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
     return a + mean, (b - c) * 0.5, mean + d
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _sum_row(sums: np.ndarray, at: int, step: int) -> tuple[Any, Any, Any]:
-    return _gather(
-        load(sums, at), load(sums, at + step), load(sums, at + 2 * step), load(sums, at + 3 * step)
-    )
+    return _gather(*load_four(sums, at, step))
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _transform_gradients(
     spread: np.ndarray, step: int, grad: np.ndarray, shape: Triple, corners: np.ndarray,
     blocks: int, first: int,
@@ -82,7 +77,7 @@ def _transform_gradients(
                 )
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def _direct_sum(
     grad: np.ndarray,
     x: np.ndarray,
@@ -159,7 +154,7 @@ def weight_gradient(by_pixels: bool) -> Callable[..., None]:
                     taps = _gather(a[j], b[j], c[j], d[j])
                     for i in range(3):
                         y = taps[i]
-                        if any_lane((y * 0 != 0) & first_lanes(x, filters - first)):
+                        if is_flawed(y, filters - first):
                             offset = i - padding[2], j - padding[4], channel
                             y = _direct_sum(g, x, shapes, (start, stop), offset, first)
                         place = ((3 * i + j) * channels + channel) * filters + first

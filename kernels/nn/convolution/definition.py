@@ -158,11 +158,12 @@ def suits_winograd(c: Convolution) -> bool:
 
 def forward_tasks(c: Convolution, for_each_core: int = 2) -> int:
     """A power of two, which divides evenly among the usual numbers of cores."""
+    cores = os.cpu_count() or 1  # Each task packs weights of its own, so there are few.
     if c.is_lanewise:
-        count = task_count(c.products // 2, c.pixels * c.filters // 1024)
-    else:  # Each task packs weights of its own, so there are few.
+        count = task_count(c.products // 2, min(c.pixels * c.filters // 1024, 4 * cores))
+    else:
         work = 2 * c.products + 32 * c.pixels * (c.channels + c.filters)
-        count = task_count(work, for_each_core * (os.cpu_count() or 1), grain=1 << 21)
+        count = task_count(work, for_each_core * cores, grain=1 << 21)
     return 1 << count.bit_length() - 1
 
 

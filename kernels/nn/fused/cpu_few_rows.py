@@ -20,7 +20,7 @@ CHANNELS = 4
 
 
 def linear(is_bfloat16: bool) -> Callable[..., None]:
-    @jd.numba_helper(inline=True)
+    @jd.numba_helper(inline=True, borrows=True)
     def read(weight: np.ndarray, at: int, count: int, ahead: int) -> Any:
         prefetch(weight, at + ahead)
         values = load_first(weight, at, count, 0, LANES)

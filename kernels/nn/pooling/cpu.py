@@ -84,13 +84,13 @@ def _plan(
     )  # fmt: skip
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _pieces(p: Plan, windows: int) -> tuple[int, int]:
     """A segment is so many stretches of so many neighbouring lanes."""
     return (1, (windows - 1) * p.step + p.channels) if p.sweeps else (windows, p.channels)
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _maximum(input: np.ndarray, at: int, count: int, taps: np.ndarray, n_taps: int) -> Any:
     """As `maximum`, but faster: the processor's own, with signs and flaws followed on the side."""
     best, flaws = splat(input, -np.inf), splat(input, 0)
@@ -146,7 +146,7 @@ def _list_offsets(offsets: np.ndarray, taps: np.ndarray, region: np.ndarray, lik
     return len(offsets) if like_lax else count
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _winner(
     input: np.ndarray, at: int, count: int, offsets: np.ndarray, n_taps: int, like_lax: bool,
     start: float,

@@ -14,6 +14,7 @@ from jdispatch.simd import (
     load,
     load_first,
     never_inline,
+    prefetch,
     store,
     store_first,
     transpose,
@@ -44,16 +45,7 @@ class Shape(NamedTuple):
     """The distance between rows in `a` and in `out`, unless they are listed."""
 
 
-@jd.numba_helper(inline=True)
-def load_maps(packed: np.ndarray, at: int) -> tuple[Any, Any, Any, Any]:
-    """An epilogue's `a`, `b`, `c` and `d`, which are four rows of a panel."""
-    return (
-        load(packed, at), load(packed, at + PANEL), load(packed, at + 2 * PANEL),
-        load(packed, at + 3 * PANEL),
-    )  # fmt: skip
-
-
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def finish_into(
     out: np.ndarray, at: int, count: int, y: Any, maps: Any, residual: np.ndarray, activation: Any
 ) -> None:
@@ -64,14 +56,14 @@ def finish_into(
     store_first(out, at, count, finish_vector(y, (a, b, c, d), activation))
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _offsets(places: np.ndarray | None, steps: tuple[int, int], row: int) -> tuple[int, int]:
     if places is None:
         return row * steps[0], row * steps[1]
     return places[np.uint64(row), 0], places[np.uint64(row), 1]
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _tile_rows(places: np.ndarray | None, steps: tuple[int, int], i: int, last: int) -> Any:
     """The `last` row stands in for those after it, which spares the tile a branch for each."""
     return (
@@ -84,7 +76,7 @@ def _tile_rows(places: np.ndarray | None, steps: tuple[int, int], i: int, last: 
     )
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _lines(ahead: Any, done: int, terms: tuple[int, int, int]) -> tuple[Any, int]:
     """The cache lines that the next tile fetches, and how many are done after it."""
     if ahead is None:
@@ -96,15 +88,13 @@ def _lines(ahead: Any, done: int, terms: tuple[int, int, int]) -> tuple[Any, int
     return (position, step), done + (terms[1] - terms[0]) * -(-terms[2] // TERMS_A_LINE)
 
 
-@jd.numba_helper(inline=True)
-def _finish(out: Any, b: Any, places: Any, rows: tuple[int, int], width: int, ending: Any) -> None:
-    (array, origin), (_, residual, activation) = out, ending
-    for column in range(0, width, lanes(array)):
-        maps = load_maps(b[0], b[1] + (column // PANEL + 1) * b[3] - 4 * PANEL + column % PANEL)
-        for row in range(*rows):
-            at = origin + places[np.uint64(row), 1] + column
-            y = load_first(array, at, width - column, 0)
-            finish_into(array, at, width - column, y, maps, residual, activation)
+@jd.numba_helper(inline=True, borrows=True)
+def _fetch_next(out: Any, a: Any, rows: Any, offset: int) -> None:
+    """Fetches what the next tile adds to a lanewise one, if its rows go on as these do."""
+    further, later = ROWS * (rows[1][0] - rows[0][0]), ROWS * (rows[1][1] - rows[0][1])
+    for source, target in rows:
+        prefetch(a[0], a[1] + source + offset + further)
+        prefetch(out[0], out[1] + target + later)
 
 
 def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
@@ -112,7 +102,7 @@ def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
     wide, narrow = tile_of(PANEL, *kind), tile_of(NARROW, *kind)
     half, has_half = (tile_of(HALF, *kind), True) if HALF > NARROW else (narrow, False)
 
-    @jd.numba_helper
+    @jd.numba_helper(borrows=True)
     def multiply(
         out: Any, a: Any, b: Any, places: np.ndarray | None, runs: np.ndarray | None,
         shape: Shape, add: bool, ending: Any, ahead: Any,
@@ -132,31 +122,69 @@ def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
         first = start = ZERO
         while first < max(n_runs, 1):
             terms = first, min(first + batch, n_runs), min(longest, depth - start)
-            adds = add or first + start > 0
+            adds, is_last = (
+                add or first + start > 0,
+                terms[1] == n_runs and start + longest >= depth,
+            )
             for i in range(0, n_rows, ROWS):
                 rows = _tile_rows(places, steps, i, n_rows - 1)
                 column = ZERO
                 while column < width:
-                    count = width - column
-                    target = out[0], out[1] + column
+                    count, at = width - column, b[1] + column // PANEL * b[3] + column % PANEL
+                    target, right = (out[0], out[1] + column), (b[0], at + start * b[2], b[2])
                     left = a[0], a[1] + start * a[2] + lanewise * column, a[2]
-                    right = (
-                        b[0],
-                        b[1] + start * b[2] + column // PANEL * b[3] + column % PANEL,
-                        b[2],
-                    )
+                    maps = at + b[3] - 4 * PANEL if is_last else -1
+                    if lanewise and not add and runs is not None and n_runs:
+                        _fetch_next(target, left, rows, runs[np.uint64(n_runs - 1), 0])
                     if is_single and count >= PANEL:
                         line, done = _lines(ahead, done, terms)
-                        wide(target, left, right, rows, runs, terms, count, adds, ahead, line)
+                        wide(
+                            target,
+                            left,
+                            right,
+                            rows,
+                            runs,
+                            terms,
+                            count,
+                            adds,
+                            ahead,
+                            line,
+                            ending,
+                            maps,
+                        )
                         column += PANEL
                     elif has_half and count >= HALF:
-                        half(target, left, right, rows, runs, terms, count, adds, None, (0, 0))
+                        half(
+                            target,
+                            left,
+                            right,
+                            rows,
+                            runs,
+                            terms,
+                            count,
+                            adds,
+                            None,
+                            (0, 0),
+                            ending,
+                            maps,
+                        )
                         column += HALF
                     else:
-                        narrow(target, left, right, rows, runs, terms, count, adds, None, (0, 0))
+                        narrow(
+                            target,
+                            left,
+                            right,
+                            rows,
+                            runs,
+                            terms,
+                            count,
+                            adds,
+                            None,
+                            (0, 0),
+                            ending,
+                            maps,
+                        )
                         column += NARROW
-                if ending is not None and terms[1] == n_runs and start + longest >= depth:
-                    _finish(out, b, places, (i, min(i + ROWS, n_rows)), width, ending)
             start += longest
             if start >= depth:
                 first, start = first + batch, 0
@@ -179,7 +207,7 @@ def row_parts(n_tasks: int, rows: int, least: int) -> int:
     return parts
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def copy_row(packed: np.ndarray, at: int, source: np.ndarray, start: int, width: int) -> None:
     """Fills a row of a panel with `width` numbers, and zeros after them."""
     for lane in range(0, PANEL, LANES):
@@ -193,7 +221,7 @@ def from_bits(bits: Any) -> Any:
     return bitcast(convert(bits, np.int32) << 16, np.float32)
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def pack(
     packed: np.ndarray, at: int, weights: np.ndarray, shape: tuple[int, int, int],
     filters_first: bool, first: int, width: int, scratch: np.ndarray,
@@ -226,7 +254,7 @@ def pack(
             store(packed, place, convert(from_bits(load(packed, place)), packed))
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def pack_cyclic(
     packed: np.ndarray, at: int, source: np.ndarray, rows: int, steps: tuple[int, int],
     channels: tuple[int, int, int],

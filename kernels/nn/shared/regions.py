@@ -106,7 +106,7 @@ def for_images(first: int, stop: int, source_size: int, target_size: int) -> np.
     return region
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def select(region: np.ndarray, regions: Regions, number: int) -> int:
     """Makes `region` the one of that number, and returns how many positions it has."""
     never_inline()
@@ -127,7 +127,7 @@ def own(part: int, parts: int, number: int, positions: int, unit: int) -> tuple[
     return first * unit, min(last * unit, positions)
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def list_positions(table: np.ndarray, region: np.ndarray, first: int, count: int) -> None:
     """Writes the offsets in the source and in the target of `count` of a region's positions."""
     never_inline()
@@ -147,7 +147,7 @@ def list_positions(table: np.ndarray, region: np.ndarray, first: int, count: int
         source, target, left = source + source_step, target + target_step, left - 1
 
 
-@jd.numba_helper
+@jd.numba_helper(borrows=True)
 def list_taps(
     table: np.ndarray, region: np.ndarray, channels: int, tap_pitch: int, channel_pitch: int
 ) -> int:

@@ -21,6 +21,8 @@ from jdispatch.simd import (
     store_first,
 )
 
+from .epilogue import finish_vector
+
 ROWS = 6
 # The widths of tiles. In float32 the widest fills 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 PANEL, HALF, NARROW = (64, 32, 16) if register_bytes() == 64 else (16, 8, 8)
@@ -32,27 +34,34 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
     """The tile of `width` columns. The narrowest takes fewer too. If `is_flat`, `depth` is 1."""
     is_ragged = width == NARROW
 
-    @jd.numba_helper(inline=True)
+    @jd.numba_helper(inline=True, borrows=True)
     def row(array: np.ndarray, at: int, count: int) -> Any:
         return load_first(array, at, count, 0, width) if is_ragged else load(array, at, width)
 
-    @jd.numba_helper(inline=True)
+    @jd.numba_helper(inline=True, borrows=True)
     def number(array: np.ndarray, at: int, count: int) -> Any:
         return array[np.uint64(at)]
 
-    @jd.numba_helper(inline=True)
+    @jd.numba_helper(inline=True, borrows=True)
     def write(array: np.ndarray, at: int, count: int, value: Any) -> None:
         if is_ragged:
             store_first(array, at, count, value)
         else:
             store(array, at, value)
 
+    @jd.numba_helper(inline=True, borrows=True)
+    def finished(y: Any, at: int, count: int, maps: Any, ending: Any) -> Any:
+        (a, b, c, d), (_, residual, activation) = maps, ending
+        if residual.size:
+            b = b + row(residual, at, count)
+        return finish_vector(y, (a, b, c, d), activation)
+
     factor = row if lanewise else number
 
-    @jd.numba_helper(inline=True)
+    @jd.numba_helper(inline=True, borrows=True)
     def tile(
         out: Any, a: Any, b: Any, rows: Any, runs: np.ndarray | None, terms: Any, count: int,
-        add: bool, ahead: Any, line: tuple[int, int],
+        add: bool, ahead: Any, line: tuple[int, int], ending: Any, maps_at: int,
     ) -> None:  # fmt: skip
         """Sets `count` columns of six rows of `out` to sums of products, or adds those to them.
 
@@ -63,7 +72,8 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
         `terms` is (first, stop, depth). Each of `runs[first:stop]` has the offsets in `a` and in
         `b` of `depth` terms, a step apart. With no `runs`, they start at the origins.
         `ahead` is `None`, or starts with an array to fetch for later, from the position `line[0]`
-        on in steps of `line[1]`.
+        on in steps of `line[1]`. `ending` is `None` or (affine, residual, activation). It is
+        applied unless `maps_at` is negative, with the four rows of `b` from there on as its maps.
         """
         (a0, t0), (a1, t1), (a2, t2), (a3, t3), (a4, t4), (a5, t5) = rows
         (target, origin), x, position = out, a[0], line[0]
@@ -88,6 +98,17 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
             s0, s1 = s0 + row(target, origin + t0, count), s1 + row(target, origin + t1, count)
             s2, s3 = s2 + row(target, origin + t2, count), s3 + row(target, origin + t3, count)
             s4, s5 = s4 + row(target, origin + t4, count), s5 + row(target, origin + t5, count)
+        if ending is not None and maps_at >= 0:
+            maps = (
+                load(b[0], maps_at, width), load(b[0], maps_at + PANEL, width),
+                load(b[0], maps_at + 2 * PANEL, width), load(b[0], maps_at + 3 * PANEL, width),
+            )  # fmt: skip
+            s0 = finished(s0, origin + t0, count, maps, ending)
+            s1 = finished(s1, origin + t1, count, maps, ending)
+            s2 = finished(s2, origin + t2, count, maps, ending)
+            s3 = finished(s3, origin + t3, count, maps, ending)
+            s4 = finished(s4, origin + t4, count, maps, ending)
+            s5 = finished(s5, origin + t5, count, maps, ending)
         write(target, origin + t0, count, s0)
         write(target, origin + t1, count, s1)
         write(target, origin + t2, count, s2)
