@@ -108,6 +108,9 @@ def test_a_residual_is_added_before_the_activation(with_numba):
     residual = np.random.default_rng(1).standard_normal((2, 7, 6, 21), np.float32)
     check(*given, (0.0, math.inf), False, residual)
     check(*given, (0.0, math.inf), False, residual, kernel="default")
+    x, filter, *others = *given, ANY, False, residual
+    turned = jd.ops.nn.fused_conv2d(x, filter.transpose(2, 3, 1, 0), *others, filters_first=False)
+    np.testing.assert_array_equal(turned, jd.ops.nn.fused_conv2d(x, filter, *others))
     with pytest.raises(jd.ShapeError, match=r"`residual` must be \[2, 7, 6, 21\]"):
         jd.ops.nn.fused_conv2d(*given, ANY, False, residual[:, 1:])
 

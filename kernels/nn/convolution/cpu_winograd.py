@@ -47,6 +47,8 @@ from ..shared.tile import PANEL, ROWS
 BLOCKS = 96
 # With this many numbers or fewer, all of a task's transformed weights are kept between runs.
 KEPT = 1 << 16
+# A run is then short, with about this many transformed numbers, to stay in the cache beside them.
+RUN = 1 << 15
 
 Triple = tuple[int, int, int]
 
@@ -191,7 +193,7 @@ def convolve(
     size = channels * PANEL + LANES
     room = 16 * size + 4 * PANEL
     keeps = (end - begin) * channels * PANEL * 16 <= KEPT
-    runs = max((stop - start) // (8 * ROWS if keeps else BLOCKS), 1)
+    runs = max((stop - start) // (max(RUN // (16 * channels), 2 * ROWS) if keeps else BLOCKS), 1)
     most = max(-(-(stop - start) // (runs * ROWS)), 1) * ROWS
     pitch = -(-channels // LANES) * LANES
     pitch += LANES * (pitch % 256 == 0)

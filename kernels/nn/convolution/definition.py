@@ -173,7 +173,8 @@ def direct_method(c: Convolution) -> str:
 
 def _pixel_tasks(c: Convolution) -> int:
     # Each task has its own sums to clear and to add up, which takes as long as many pixels do.
-    pieces = c.pixels // 128 if c.is_lanewise else max(c.pixels // 1024, 2)
+    pieces = max(c.pixels // 4096, min(c.pixels // 1024, 4), 2)
+    pieces = min(c.pixels // 128, 4 * pieces) if c.is_lanewise else pieces
     count = task_count(c.products // (2 if c.is_lanewise else 16), pieces)
     return 1 << count.bit_length() - 1
 

@@ -34,38 +34,44 @@ def _check_clip(clip: Sequence[float]) -> None:
 
 
 @jd.op(
-    "nn::fused_conv2d(Float<*b h w c> x, Float<o i kh kw> filter, Float<4 o> affine, "
+    "nn::fused_conv2d(Float<*b h w c> x, Float<_ _ _ _> filter, Float<4 o> affine, "
     f"int[2] strides, int[4] paddings, int[2] dilations, int groups, {_EPILOGUE}, "
-    "Float<*b _ _ o>? residual=None) -> Float<*b _ _ o>",
+    "Float<*b _ _ o>? residual=None, bool filters_first=True) -> Float<*b _ _ o>",
     traits=[jd.traits.Batched],
 )
 def fused_conv2d(
     x: Array, filter: Array, affine: Array, strides: Ints, paddings: Ints, dilations: Ints,
-    groups: int, clip: Sequence[float], gated: bool, residual: Array | None,
+    groups: int, clip: Sequence[float], gated: bool, residual: Array | None, filters_first: bool,
 ) -> Array:  # fmt: skip
     """`activation(conv2d(x, filter) * a + b + residual) * c + d` on channels-last images.
 
     `affine` holds `a`, `b`, `c` and `d`; `paddings` is top, bottom, left and right. The activation
-    clips to the bounds `clip`, and then applies hardswish if `gated`.
+    clips to the bounds `clip`, and then applies hardswish if `gated`. `filter` is (filters,
+    channels / groups, rows, columns), or (rows, columns, channels / groups, filters) if not
+    `filters_first`.
     """
     settings = strides, paddings, dilations, groups, clip, gated
-    dtype = _convolved(x, filter, affine, *settings, residual).dtype
-    window = _window(x, filter, strides, paddings, dilations)
-    y = convolve(x.astype(dtype), filter.astype(dtype), None, window, groups, False, True)
+    dtype = _convolved(x, filter, affine, *settings, residual, filters_first).dtype
+    window = _window(x, filter, filters_first, strides, paddings, dilations)
+    y = convolve(x.astype(dtype), filter.astype(dtype), None, window, groups, False, filters_first)
     return _finish(y, affine, residual, clip, gated)
 
 
-def _window(x: Any, filter: Any, *settings: Ints) -> Window:
-    return slide("nn::fused_conv2d", x.shape[-3:-1], filter.shape[2:], *settings)
+def _window(x: Any, filter: Any, filters_first: bool, *settings: Ints) -> Window:
+    size = filter.shape[2:] if filters_first else filter.shape[:2]
+    return slide("nn::fused_conv2d", x.shape[-3:-1], size, *settings)
 
 
 @fused_conv2d.register_shape_rule
 def _convolved(
     x: Any, filter: Any, affine: Any, strides: Ints, paddings: Ints, dilations: Ints, groups: int,
-    clip: Sequence[float], gated: bool, residual: Any,
+    clip: Sequence[float], gated: bool, residual: Any, filters_first: bool,
 ) -> jax.ShapeDtypeStruct:  # fmt: skip
     """The kernel checks no index, so this must refuse all that would lead it astray."""
-    if not filter.size or x.shape[-1] != filter.shape[1] * groups or filter.shape[0] % groups:
+    filters, depth = filter.shape[:2] if filters_first else filter.shape[:1:-1]
+    if filters != affine.shape[1]:
+        raise jd.ShapeError(f"`affine` has {affine.shape[1]} columns for {filters} filters")
+    if not filter.size or x.shape[-1] != depth * groups or filters % groups:
         raise jd.ShapeError(
             f"a filter of shape {list(filter.shape)} in {groups} groups does not fit "
             f"{x.shape[-1]} channels"
@@ -73,11 +79,8 @@ def _convolved(
     if (len(strides), len(paddings), len(dilations)) != (2, 4, 2) or min(paddings) < 0:
         raise jd.ArgumentError("`strides` and `dilations` must be two sizes, and `paddings` four")
     _check_clip(clip)
-    shape = (
-        *x.shape[:-3],
-        *_window(x, filter, strides, paddings, dilations).output,
-        filter.shape[0],
-    )
+    pixels = _window(x, filter, filters_first, strides, paddings, dilations).output
+    shape = (*x.shape[:-3], *pixels, filters)
     if residual is not None and residual.shape != shape:
         raise jd.ShapeError(f"`residual` must be {list(shape)}, but is {list(residual.shape)}")
     dtype = jnp.result_type(*(a.dtype for a in (x, filter, affine, residual) if a is not None))
@@ -123,9 +126,10 @@ def _multiplied(
 
 
 def _convolution(x: Any, filter: Any, affine: Any, *attributes: Any) -> Convolution:
-    window = _window(x, filter, *attributes[:3]).in_three_axes()
+    groups, filters_first = attributes[3], attributes[-1]
+    window = _window(x, filter, filters_first, *attributes[:3]).in_three_axes()
     return Convolution(
-        window, x.shape[:-3], x.shape[-1], filter.shape[0], attributes[3], False, True
+        window, x.shape[:-3], x.shape[-1], affine.shape[1], groups, False, filters_first
     )
 
 
@@ -164,7 +168,7 @@ def _register_convolution(
     name: str, suits: Callable[[Convolution], bool], method: Callable[[Convolution], str]
 ) -> None:
     def when(*arguments: Any) -> bool:
-        return _are_singles(*arguments[:3], arguments[-1]) and suits(_convolution(*arguments))
+        return _are_singles(*arguments[:3], arguments[-2]) and suits(_convolution(*arguments))
 
     kernel = host_kernel(
         "fused.cpu:conv2d", lambda *arguments: forward_tasks(_convolution(*arguments)),

@@ -312,8 +312,9 @@ def _convolution(
 
     def fused(affine: Array, residual: Any) -> Array:
         x = lhs.transpose(0, *images[2:], images[1])
-        weight, activation = rhs.transpose(filters), (chain.clip, chain.gated)
+        filters_first, activation = filters[0] < min(filters[1:]), (chain.clip, chain.gated)
+        weight = rhs.transpose(filters if filters_first else (*filters[2:], *filters[1::-1]))
         geometry = window_strides, edges, rhs_dilation, feature_group_count
-        return fused_conv2d(x, weight, affine, *geometry, *activation, residual)
+        return fused_conv2d(x, weight, affine, *geometry, *activation, residual, filters_first)
 
     return chain.run(head, results[1], fused)

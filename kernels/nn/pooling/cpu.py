@@ -18,6 +18,7 @@ from jdispatch.simd import (
     integer_dtype,
     lane_numbers,
     lanes,
+    load,
     load_first,
     maximum,
     never_inline,
@@ -44,6 +45,8 @@ from ..shared.regions import (
 SEGMENT, CHUNK = 512, 64
 # The offset of a tap that lies on the padding. It stays negative when a lane's number is added.
 PADDING = -(1 << 30)
+# Up to here, adding a whole vector to every pixel of a window beats adding each lane to its winner.
+FEW_TAPS = 12
 
 
 class Plan(NamedTuple):
@@ -169,6 +172,17 @@ def _winner(
     return winner
 
 
+@jd.numba_helper(inline=True, borrows=True)
+def _spread(
+    out: np.ndarray, at: int, grad: Any, winner: Any, offsets: np.ndarray, n_taps: int,
+    owned: tuple[int, int],
+) -> None:  # fmt: skip
+    for tap in range(n_taps):
+        offset = offsets[np.uint64(tap)]
+        if offset >= 0 and owned[0] <= at + offset < owned[1]:
+            store(out, at + offset, load(out, at + offset) + where(winner == offset, grad, 0))
+
+
 def derivative(gathers: bool) -> Callable[..., None]:
     """The kernel that takes a value from each window's winner, or that adds one to it.
 
@@ -201,6 +215,7 @@ def derivative(gathers: bool) -> Callable[..., None]:
             first // p.source_size, -(-last // p.source_size), p.source_size, p.target_size
         )
         kind = integer_dtype(input)
+        spreads = not gathers and len(p.taps) <= FEW_TAPS and not p.channels % lanes(input)
         offsets, winners = np.empty(len(p.taps), kind), np.empty(p.room, kind)
         for number in range(p.regions.total):
             start, stop = own(part, parts, number, select(region, p.regions, number), 1)
@@ -220,10 +235,23 @@ def derivative(gathers: bool) -> Callable[..., None]:
                             found = _winner(
                                 input, corner + at, length, offsets, n_taps, like_lax, to_beat
                             )
-                            store(winners, piece * length + lane, found + lane_numbers(found) + at)
+                            if spreads:
+                                cotangent = load(values, target + piece * length + lane)
+                                _spread(
+                                    out,
+                                    corner + at,
+                                    cotangent,
+                                    found,
+                                    offsets,
+                                    n_taps,
+                                    (first, last),
+                                )
+                            else:
+                                found += lane_numbers(found) + at
+                                store(winners, piece * length + lane, found)
                     low = max(first - corner, 0)
                     span = np.uint64(max(last - corner - low, 0))
-                    for j in range(windows * p.channels):
+                    for j in range(0 if spreads else windows * p.channels):
                         winner, place = np.int64(winners[places[j]]), np.uint64(target + j)
                         if gathers:
                             flat[place] = given[np.uint64(corner + winner)] if winner >= 0 else 0

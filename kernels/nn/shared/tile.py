@@ -67,7 +67,8 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
 
         `out` is (array, origin), and `a` and `b` are (array, origin, step). `rows` has each row's
         offsets in `a` and in `out`; a row may stand there twice. A term is a row of `b` times a
-        number of `a`, or times a row of `a` if `lanewise`.
+        number of `a`, and `b` must then have room for the whole width. If `lanewise`, it is a row
+        of `b` times a row of `a`.
 
         `terms` is (first, stop, depth). Each of `runs[first:stop]` has the offsets in `a` and in
         `b` of `depth` terms, a step apart. With no `runs`, they start at the origins.
@@ -86,7 +87,7 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
                 if ahead is not None and not k % TERMS_A_LINE:
                     prefetch_far(ahead[0], position)
                     position += line[1]
-                w = row(b[0], right, count)
+                w = row(b[0], right, count) if lanewise else load(b[0], right, width)
                 s0 = fma(factor(x, a0 + left, count), w, s0)
                 s1 = fma(factor(x, a1 + left, count), w, s1)
                 s2 = fma(factor(x, a2 + left, count), w, s2)
