@@ -147,7 +147,7 @@ def long_rows(only: str) -> Iterator[Result]:
 def long_body(_: str) -> Iterator[Result]:
     def body(y: Any) -> Any:
         for n in range(1250):
-            y = y * 0.5 + jnp.sin(y[::-1]) * (y.sum() + n % 7) * 0.01
+            y = y * 0.5 + jnp.sin(y + n % 7) * 0.4 - y * y * 0.01
         return y
 
     def fn(y: Any) -> Any:

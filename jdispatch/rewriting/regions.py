@@ -26,10 +26,12 @@ _LEAST_IN_LOOPS = 200
 _LEAST_PASSES = 8
 _LEAST_ROW_ELEMENTS = 1 << 16
 # Above these, for one item of a batch, XLA's threads and matrix products win.
-_MOST_ELEMENTS = 1 << 14
+_MOST_ELEMENTS = 1 << 12
 _MOST_ROW_ELEMENTS = 1 << 17
-_MOST_PRODUCT = 1 << 16
+_MOST_PRODUCT = 1 << 15
 _MOST_WITHOUT_LOOPS = 1 << 10
+# XLA can update a donated array in place. So many elements are copied while it runs an operation.
+_COPIED_AN_OPERATION = 100
 
 
 def outline(jaxpr: ClosedJaxpr, scope: Scope) -> ClosedJaxpr:
@@ -240,6 +242,8 @@ def _attempt(region: _Region, found: survey.Survey, scope: Scope) -> tuple[Calla
     plan, estimate = compiled.plan, compiled.plan.estimate
     if estimate.largest_product > _MOST_PRODUCT:
         raise Unsupported("XLA is faster at its large matrix products")
+    if estimate.copied > max(_COPIED_AN_OPERATION * estimate.operations, _LEAST_ROW_ELEMENTS):
+        raise Unsupported("it updates a small part of a large array, which XLA can do in place")
     most = _MOST_ELEMENTS if found.in_loops >= _LEAST_IN_LOOPS else _MOST_WITHOUT_LOOPS
     if plan.cut.tiles > 1 and _revisits_rows(region.eqns):
         most = _MOST_ROW_ELEMENTS

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING
 
+from jdispatch.compiler.analysis import scheduling
 from jdispatch.compiler.graph import UPDATES, Block, Op, Program, Value
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Estimate:
     """The most elements that one operation computes or reads for one item."""
     largest_product: int = 0
     """The most multiplications in a matrix product for one item."""
+    copied: int = 0
+    """How many elements are copied from operands to results that are then updated in part."""
 
 
 def estimate(program: Program, cut: "Cut", width: int) -> Estimate:
@@ -47,6 +50,7 @@ def estimate(program: Program, cut: "Cut", width: int) -> Estimate:
     shared += sum(value.size / width for value in ends if not cut.division.has[value])
     tile += sum(2 * counter.vectors(value) for value in cut.division.sums)
     found = counter.found
+    found.copied = sum(x.size for x in scheduling.origins(program.main) if x in program.parts)
     found.steps = shared + tile * cut.tiles * bool(cut.axes)
     threads = _THREADS if found.steps >= _THREADS * STEPS_A_CHUNK else 1
     found.time = shared + (tile + 4) * math.ceil(cut.tiles / threads) * bool(cut.axes)

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +58,11 @@ class Array:
     """The memory that `at` reads."""
     scrambles: frozenset[Buffer] = frozenset()
     """The part of it that is read at other places than the element's own."""
+    seams: frozenset[tuple[int, int]] = frozenset()
+    """Axes and positions where one of the pieces that it is made of begins.
+
+    A loop may not run across one, since the points of an `Index` alone say which piece is meant.
+    """
     depth = 0
     """How deeply calls of `at` nest."""
     is_cheap = True
@@ -95,7 +101,40 @@ class Array:
         def gaps(axis: int) -> int:
             return sum(self.gaps(own) for own, along in enumerate(axes) if along.axis == axis)
 
-        return Computed(shape, self.dtype, at, [self], gaps, self.is_cheap)
+        result = Computed(shape, self.dtype, at, [self], gaps, self.is_cheap)
+        result.seams = _seams(shape, (_seam_along(axes[own], seam) for own, seam in self.seams))
+        return result
+
+
+def _seam_along(along: Along, seam: int) -> tuple[int | None, int]:
+    axis, start, step = along
+    return axis, -((start - seam) // step) if step > 0 else (start - seam) // -step + 1
+
+
+def _seams(shape: Shape, found: Iterable[tuple[int | None, int]]) -> frozenset[tuple[int, int]]:
+    return frozenset((a, at) for a, at in found if a is not None and 0 < at < shape[a])
+
+
+def assembled(shape: Shape, pieces: Sequence[Array], starts: Sequence[Point]) -> Array:
+    """The array in which each piece lies at its start, over those before it."""
+    boxes = [[range(a, a + n) for a, n in zip(start, x.shape)] for start, x in zip(starts, pieces)]
+
+    def at(index: Index) -> Sequence[Any]:
+        found: dict[Point, Any] = {}
+        for piece, start, box in reversed(list(zip(pieces, starts, boxes))):
+            own = [
+                p for p in index.points if p not in found and all(map(operator.contains, box, p))
+            ]
+            if own:
+                points = tuple(tuple(map(operator.sub, point, start)) for point in own)
+                found.update(zip(own, piece.at(Index(index.base, points))))
+        return [found[point] for point in index.points]
+
+    result = Computed(shape, pieces[0].dtype, at, pieces, lambda a: max(x.gaps(a) for x in pieces))
+    edges = [(a, at) for box in boxes for a, r in enumerate(box) for at in (r.start, r.stop)]
+    inner = [(a, start[a] + at) for start, x in zip(starts, pieces) for a, at in x.seams]
+    result.seams = _seams(shape, edges + inner)
+    return result
 
 
 @functools.lru_cache(4096)
@@ -122,6 +161,7 @@ class Computed(Array):
         self.is_cheap, self.depth = is_cheap, 1 + max(source.depth for source in sources)
         self.reads = frozenset().union(*(source.reads for source in sources))
         scrambled = frozenset().union(*(source.scrambles for source in sources))
+        self.seams = frozenset().union(*(source.seams for source in sources))
         self.scrambles = self.reads if gaps else scrambled
         gaps = gaps or (lambda axis: sum(source.gaps(axis) for source in sources))
         self._gaps = functools.cache(gaps)

@@ -9,10 +9,19 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from jdispatch.compiler.analysis import scheduling
 from jdispatch.compiler.analysis.axes import BatchAxis
 from jdispatch.compiler.analysis.costs import FEW
-from jdispatch.compiler.codegen import arithmetic, indexing, loops, scheduling
-from jdispatch.compiler.codegen.arrays import Array, Buffer, Computed, Index, Memory, Registers
+from jdispatch.compiler.codegen import arithmetic, indexing, loops
+from jdispatch.compiler.codegen.arrays import (
+    Array,
+    Buffer,
+    Computed,
+    Index,
+    Memory,
+    Registers,
+    assembled,
+)
 from jdispatch.compiler.codegen.code import Code, Variable, constant, is_vector
 from jdispatch.compiler.codegen.scratch import Scratch
 from jdispatch.compiler.graph import Block, Op, Value
@@ -20,6 +29,7 @@ from jdispatch.foreign.llvm.builder import WORD
 
 _INT64 = np.dtype(np.int64)
 _DEEPEST = 48
+_MOST_BOXES = 9
 Place = Memory | Variable
 
 
@@ -114,6 +124,10 @@ class _Emitter:
     def operands(self, op: Op) -> list[Array]:
         return [self.arrays[value] for value in op.operands]
 
+    def seamless(self, op: Op) -> list[Array]:
+        pairs = zip(self.operands(op), op.operands)
+        return [self.function.stored(array, x) if array.seams else array for array, x in pairs]
+
     def new(self, like: Value) -> Memory:
         memory = self.homes.get(like) or self.function.allocate(like)
         self.writable.add(memory.buffer)
@@ -162,6 +176,8 @@ class _Emitter:
         if op.result.size <= code.small and not op.attributes:
             columns = [operand.elements() for operand in operands]
             return self.function.registers(op.result, arithmetic.apply(code, op, columns))
+        if loops.boxes(operands) > _MOST_BOXES:
+            operands = self.seamless(op)
 
         def at(index: Index) -> Sequence[Any]:
             return arithmetic.apply(code, op, [operand.at(index) for operand in operands])
@@ -202,7 +218,7 @@ class _Emitter:
         return self.settled(op, Computed(result.shape, result.dtype, at, [nothing], is_cheap=True))
 
     def view_(self, op: Op) -> Array:
-        [operand] = self.operands(op)
+        [operand] = self.seamless(op) if op.attributes.get("is_deferred") else self.operands(op)
         if isinstance(operand, _Empty):
             return self.empty_(op)
         return self.settled(op, operand.view(op.result.shape, op.attributes["axes"]))
@@ -223,20 +239,18 @@ class _Emitter:
 
     def assemble_(self, op: Op) -> Array:
         result, pieces = op.result, list(zip(self.operands(op), op.attributes["places"]))
-        if result.size > self.code.small:
-            memory = self.new(result)
-            for piece, place in pieces:
-                loops.fill(memory.view(piece.shape, place), piece)
-            return memory
-        elements = np.empty(result.shape, object)
+        pieces = [(piece, place) for piece, place in pieces if piece.size]
+        is_dense = all(along.step == 1 for _, place in pieces for along in place)
+        if is_dense:
+            starts = [tuple(along.start for along in place) for _, place in pieces]
+            whole = assembled(result.shape, [piece for piece, _ in pieces], starts)
+            is_simple = result in self.fused and loops.boxes([whole]) <= _MOST_BOXES
+            if is_simple or result.size <= self.code.small:
+                return self.settled(op, whole)
+        memory = self.new(result)
         for piece, place in pieces:
-            window = tuple(
-                slice(a.start, a.start + a.step * n, a.step) for a, n in zip(place, piece.shape)
-            )
-            elements[window] = np.fromiter(piece.elements(), object, piece.size).reshape(
-                piece.shape
-            )
-        return self.function.registers(result, elements.ravel().tolist())
+            loops.fill(memory.view(piece.shape, place), piece)
+        return self.settled(op, memory)
 
     def once_(self, op: Op) -> Array:
         [operand], code, result = self.operands(op), self.code, op.result
@@ -259,7 +273,7 @@ class _Emitter:
         return lambda a, b: arithmetic.run(self.code, op.blocks[0], [*a, *b], outside)
 
     def reduce_(self, op: Op) -> Sequence[Array]:
-        count, operands, attributes = len(op.results), self.operands(op), op.attributes
+        count, operands, attributes = len(op.results), self.seamless(op), op.attributes
         starts = [operand.elements()[0] for operand in operands[count:]]
         reduction = loops.Reduction(
             operands[:count], starts, attributes["axes"], self._combination(op),

@@ -1,14 +1,17 @@
 """Loops over an array, a piece at a time: to store it, and to reduce it."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jdispatch.compiler.analysis.costs import FEW
 from jdispatch.compiler.codegen.arrays import Array, Index, Memory, Point, Shape, grid
 from jdispatch.compiler.codegen.code import Code, Variable, constant
+from jdispatch.compiler.graph import Along
 from jdispatch.foreign.llvm.builder import WORD
 
 Columns = Sequence[Sequence[Any]]
@@ -65,8 +68,25 @@ def for_pieces(
 def fill(target: Memory, source: Array) -> None:
     code = target.code
     budget = code.small if source.size <= code.small else (4 if source.is_cheap else 2) * code.width
-    extents = piece(target.shape, budget, code.width)
-    for_pieces(code, target.shape, extents, lambda index: target.put(index, source.at(index)))
+    usual = piece(target.shape, budget, code.width)
+    seams = [(axis, at) for axis, at in source.seams if usual[axis] < target.shape[axis]]
+    edges = [
+        sorted({0, n, *(at for a, at in seams if a == axis)}) for axis, n in enumerate(target.shape)
+    ]
+    for box in itertools.product(*map(itertools.pairwise, edges)):
+        shape, axes = tuple(b - a for a, b in box), [Along(n, a) for n, (a, _) in enumerate(box)]
+        parts = (x.view(shape, axes) if seams else x for x in (target, source))
+        for_pieces(code, shape, piece(shape, budget, code.width), functools.partial(_copy, *parts))
+
+
+def _copy(target: Any, source: Array, index: Index) -> None:
+    target.put(index, source.at(index))
+
+
+def boxes(arrays: Iterable[Array]) -> int:
+    """Into how many loops the arrays' seams cut one that reads them all."""
+    seams = {seam for array in arrays for seam in array.seams}
+    return math.prod(count + 1 for count in collections.Counter(a for a, _ in seams).values())
 
 
 class Reduction:

@@ -52,6 +52,8 @@ class _Reader:
         self.values: dict[Any, Value] = {}
         self.tables: dict[Value, np.ndarray] = {}
         self.numbers: dict[Value, Any] = {}
+        self.products: dict[Value, Any] = {}
+        """For a product, its block and a function that makes it again, transposed."""
         self.block = Block()
         self._parse = functools.cache(_parse_type)
 
@@ -156,7 +158,12 @@ class _Reader:
         return self._view(op, operands[0], [Along(None if n == 1 else axis) for n, axis in pairs])
 
     def read_transpose(self, op: Any, operands: list[Value]) -> Value:
-        order = _ints(op, "permutation")
+        order, (block, product) = (
+            _ints(op, "permutation"),
+            self.products.get(operands[0], (None, None)),
+        )
+        if block is self.block:
+            return product(order)
         return self._view(op, operands[0], [Along(order.index(a)) for a in range(len(order))])
 
     def read_slice(self, op: Any, operands: list[Value]) -> Value:
@@ -210,17 +217,29 @@ class _Reader:
         numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
         summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
         batches = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
-        result = self.new(op.result)
+        result, count = self.new(op.result), len(summed[0])
         shape = (*(operands[0].shape[axis] for axis in summed[0]), *result.shape)
-        own_axes = iter(range(len(summed[0]) + len(batches[0]), len(shape)))
+        own_axes = iter(range(count + len(batches[0]), len(shape)))
         factors = []
         for x, shared in zip(operands, ([*s, *b] for s, b in zip(summed, batches))):
             if x.dtype != result.dtype:
                 x = self.block.add("convert", [x], Value(x.shape, result.dtype))
             axes = [shared.index(a) if a in shared else next(own_axes) for a in range(len(x.shape))]
-            factors.append(self.block.view(x, shape, map(Along, axes), is_deferred=True))
-        product = self.block.add("multiply", factors, factors[0].like(), is_deferred=True)
-        return self.block.sum(product, range(len(summed[0])))
+            factors.append((x, axes))
+
+        def product(order: Sequence[int]) -> Value:
+            order = [*range(count), *(count + axis for axis in order)]
+            sizes, marks = [shape[axis] for axis in order], {"is_deferred": True} if count else {}
+            views = [
+                self.block.view(x, sizes, (Along(order.index(a)) for a in axes), **marks)
+                for x, axes in factors
+            ]
+            terms = self.block.add("multiply", views, views[0].like(), **marks)
+            return self.block.sum(terms, range(count)) if count else terms
+
+        result = product(range(len(result.shape)))
+        self.products[result] = self.block, product
+        return result
 
     def read_reduce(self, op: Any, operands: list[Value]) -> Sequence[Value]:
         results = self._add("reduce", op, operands, axes=tuple(sorted(_ints(op, "dimensions"))))
