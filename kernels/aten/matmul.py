@@ -1,7 +1,5 @@
 """Matrix products."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -71,11 +69,10 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     require_rank("weight", weight, 1, 2)
     require_same(input=x, weight=weight, bias=bias)
     _check(x, weight, -1)
-    contraction = ((x.ndim - 1,), (weight.ndim - 1,)), ((), ())
-    if x.dtype == jnp.bfloat16 and weight.ndim == 2 and all(n == 1 for n in x.shape[:-1]):
-        # An export gets no routes, and for one row this operator's catch-all beats XLA's product.
-        neutral = jnp.broadcast_to(jnp.array([[1], [0], [1], [0]], jnp.float32), (4, len(weight)))
-        out = jd.ops.nn.fused_linear(x, weight, neutral, None, True, (-math.inf, math.inf), False)
-    else:
-        out = lax.dot_general(x, weight, contraction, preferred_element_type=working(x.dtype))
+    # For one row of bfloat16, and not for two, XLA's CPU backend copies the weight to float32.
+    is_doubled = x.dtype == jnp.bfloat16 and all(size == 1 for size in x.shape[:-1])
+    rows = jnp.stack([x, x]) if is_doubled else x
+    contraction = ((rows.ndim - 1,), (weight.ndim - 1,)), ((), ())
+    out = lax.dot_general(rows, weight, contraction, preferred_element_type=working(x.dtype))
+    out = out[0] if is_doubled else out
     return cast(out if bias is None else out + cast(bias, out.dtype), x.dtype)

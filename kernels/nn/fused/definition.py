@@ -103,12 +103,7 @@ def fused_linear(
     """
     dtype = _multiplied(x, weight, affine, residual, transposed, clip, gated).dtype
     contraction = ((x.ndim - 1,), (int(transposed),)), ((), ())
-    x, is_widened, weight = x.astype(dtype), weight.dtype != dtype, weight.astype(dtype)
-    if is_widened and transposed and all(size == 1 for size in x.shape[:-1]):
-        # Before a product XLA writes the widened weight to memory. A sum reads it as it is.
-        y = jnp.sum(x.reshape(1, -1) * weight, -1).reshape(*x.shape[:-1], len(weight))
-    else:
-        y = lax.dot_general(x, weight, contraction)
+    y = lax.dot_general(x.astype(dtype), weight.astype(dtype), contraction)
     return _finish(y, affine, residual, clip, gated)
 
 

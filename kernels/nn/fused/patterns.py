@@ -259,9 +259,11 @@ def _product(*_: Array, dimension_numbers: Any, precision: Any, site: Any, **__:
         if weight.ndim != 2 or contracted[1 - side][0] != x.ndim - 1 or not x.shape[-1]:
             continue
         chain = _Chain(head, axis).longest() if head.dtype == np.float32 else _Chain(head, axis)
-        if chain.axis == chain.value.ndim - 1 and ("bfloat16" in dtypes or _gains(x, chain)):
-            weight, inner = _without_transpose(weight, contracted[side][0])
-            return chain.run(head, axis, _linear(x, weight, inner == 1, chain))
+        stored, inner = _without_transpose(weight, contracted[side][0])
+        # XLA is slower with a large weight in bfloat16, or in the layout that PyTorch gives it.
+        is_slow = "bfloat16" in dtypes or (side == inner == 1 and min(weight.shape) >= 256)
+        if chain.axis == chain.value.ndim - 1 and (is_slow or _gains(x, chain)):
+            return chain.run(head, axis, _linear(x, stored, inner == 1, chain))
         # XLA turns the product of two matrices around by itself, but here it would transpose.
         if side == 0 and x.ndim > 2 and _is_turned(head):
             numbers = contracted[::-1], batched
