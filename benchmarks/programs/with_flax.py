@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
+from jax.flatten_util import ravel_pytree
 
 rng = np.random.default_rng(0)
 
@@ -77,3 +78,7 @@ def transformer():
     """Training a transformer with dropout (Flax)"""
     tokens = rng.integers(2048, size=(4, 257))
     return training(Transformer(), tokens[:, :-1], tokens[:, 1:])
+
+
+# The keys' bias has the gradient 0, so on its own it is all rounding.
+transformer.compared = lambda results: (ravel_pytree(results[0].opt_state[0].mu)[0], results[1])
