@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 import jdispatch as jd
-from jdispatch.simd import any_lane, integer_dtype, lanes, load, where
+from jdispatch.simd import any_lane, lanes, load, where
 
-from ...array._sorting_numba import read_keys, scratch, stable_order
+from ...array.shared.cpu_keys import ZERO, read_keys, room_for_keys
+from ...array.shared.cpu_sort import LOW_HALF, room_for_pairs, stable_order
 from .definition import round_down
 
 LEFT, TOP, RIGHT, BOTTOM, AREA = range(5)
@@ -23,9 +24,14 @@ def _overlap(kept_low: Any, kept_high: Any, low: float, high: float) -> Any:
 def _best_first(scores: np.ndarray) -> np.ndarray:
     """The order of `jnp.argsort(scores, descending=True)`."""
     count = len(scores)
-    keys, order = scratch(count, integer_dtype(scores)), np.empty(count, np.int32)
-    read_keys(scores, 0, count, keys)
-    stable_order(keys, count, -1, scratch(count, np.int64), order)
+    keys, pairs = room_for_keys(count, scores), room_for_pairs(count)
+    order = np.empty(count, np.int32)
+    for i in range(count):
+        order[i] = i
+    read_keys(scores, ZERO, count, keys)
+    stable_order(keys, order, count, ~ZERO, pairs)
+    for i in range(count):
+        order[i] = pairs[i] & LOW_HALF
     return order
 
 
