@@ -1,4 +1,7 @@
-"""Trains a small character model whose recurrence is an operator with Numba kernels.
+"""Trains a small character model whose recurrence is an operator.
+
+It then times the recurrence three ways: in plain JAX, under the decorator alone, which compiles its
+body, and with kernels written in Numba.
 
 Usage: python examples/quickstart.py [TEXT_FILE]
 """
@@ -24,13 +27,18 @@ def scan_time(step, *arrays, reverse=False):
     return jnp.moveaxis(results, 0, -2)
 
 
-@jd.op(
-    "quickstart::recurrence(Float<*b t d> a, Float<*b t d> x) -> Float<*b t d>",
-    traits=[jd.traits.Batched],
-)
-def recurrence(a, x):
-    """h[t] = a[t] * h[t - 1] + x[t], from zero. This body runs on any device."""
+def in_jax(a, x):
+    """h[t] = a[t] * h[t - 1] + x[t], from zero."""
     return scan_time(lambda h, now: (now[0] * h + now[1],) * 2, a, x)
+
+
+SIGNATURE = "(Float<*b t d> a, Float<*b t d> x) -> Float<*b t d>"
+
+# This is all that it takes: on a CPU, the body and its gradient become native code.
+compiled = jd.op(f"quickstart::compiled{SIGNATURE}", [jd.traits.Batched])(in_jax)
+
+# The same operator again, to be given kernels and a gradient by hand.
+recurrence = jd.op(f"quickstart::recurrence{SIGNATURE}", [jd.traits.Batched])(in_jax)
 
 
 @recurrence.register_kernel("cpu", name="numba")
@@ -121,12 +129,18 @@ def train(text):
 
 def race():
     a, x, dh = jax.random.uniform(jax.random.key(0), (3, BATCH, LENGTH, WIDTH))
-    both_passes = jax.jit(lambda a, x, dh: jax.vjp(recurrence, a, x)[1](dh))
-    chosen = milliseconds(both_passes, a, x, dh)
-    with jd.use_kernel(recurrence, "default"), jd.use_kernel(recurrence_backward, "default"):
-        plain = milliseconds(both_passes, a, x, dh)
-    print(f"Both passes take {chosen:.2f} ms, and {plain:.2f} ms in the catch-all kernels:", end="")
-    print(f" {plain / chosen:.1f}x")
+    print("The recurrence and its gradient take")
+    for title, fn in (
+        ("plain JAX", in_jax),
+        ("the decorator alone", compiled),
+        ("Numba", recurrence),
+    ):
+
+        def both_passes(a, x, dh, fn=fn):
+            h, pull_back = jax.vjp(fn, a, x)
+            return h, pull_back(dh)
+
+        print(f"  {milliseconds(jax.jit(both_passes), a, x, dh):5.2f} ms with {title}")
 
 
 def main():

@@ -27,6 +27,7 @@ def test_the_quickstart_learns_on_its_numba_kernels():
     printed = run("quickstart.py")
     assert losses(printed)[0] > 4 and losses(printed)[-1] < 2.2
     assert printed.count("ran the kernel `numba`") == 2
+    assert "ms with the decorator alone" in printed
 
 
 @pytest.mark.parametrize(("text", "complaint"), [(None, "No such file"), ("short", "has 5 bytes")])

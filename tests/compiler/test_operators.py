@@ -86,7 +86,7 @@ def test_items_of_a_batch_stop_by_themselves(ns):
     assert_close(tuple(jax.vmap(op)(x)), jax.vmap(halvings)(x))
 
 
-@pytest.mark.parametrize("shape", [(70, 1001), (3, 50, 512)])
+@pytest.mark.parametrize("shape", [(70, 1001), (3, 700, 1024)])
 def test_long_rows_and_their_backward_pass(shape, ns):
     op = jd.op(f"{ns}::norm{ROWS}", [jd.traits.Batched])(norm)
     x, weight, cotangent = normal(*shape), normal(shape[-1], seed=1), normal(*shape, seed=2)

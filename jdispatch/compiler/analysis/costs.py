@@ -87,7 +87,10 @@ class _Counter:
             is_dense = cut.axes[-1].positions.get(value, last) == last
         else:
             is_dense = shape[last] > 1
-        return self.vectors(value) if is_dense else 2 * math.prod(shape) * cut.lanes
+        if not is_dense:
+            return 2 * math.prod(shape) * cut.lanes
+        # Each vector of a large item lies far from the next, where no prefetcher looks.
+        return self.vectors(value) * (8 if cut.lanes > 1 and math.prod(shape) > FEW else 1)
 
     def is_strided(self, op: Op) -> bool:
         """Whether it moves the elements of an array in memory one by one."""

@@ -90,9 +90,8 @@ def run(
     ops = scheduling.ordered(block)
     last = {value: op for op in ops for value in op.uses} | dict.fromkeys(block.results)
     arrays = {value: given[value] for value in last if value in given}
-    emitter = _Emitter(
-        function, arrays, last, scheduling.fused(block, ops), set(writable), homes or {}
-    )
+    homes = _passed_back(ops, homes or {})
+    emitter = _Emitter(function, arrays, last, scheduling.fused(block, ops), set(writable), homes)
     for op in ops:
         found = (
             emitter.elementwise(op) if op.is_elementwise else getattr(emitter, f"{op.name}_")(op)
@@ -102,6 +101,20 @@ def run(
             if last.get(value, op) is op:
                 arrays.pop(value, None)
     return [arrays[value] for value in block.results]
+
+
+def _passed_back(ops: Sequence[Op], homes: Mapping[Value, Memory]) -> dict[Value, Memory]:
+    """An array that only changes its shape on the way to a home can be made there."""
+    found = dict(homes)
+    for op in reversed(ops):
+        if op.name in ("view", "reshape") and op.result in found:
+            [source], order = op.operands, op.attributes.get("axes", ())
+            moved = [along for along, size in zip(order, source.shape) if size > 1]
+            is_whole = all(axis is not None and step == 1 for axis, _, step in moved)
+            is_same = source.size == op.result.size and is_whole and moved == sorted(moved)
+            if is_same and (home := found[op.result].reshaped(source.shape)):
+                found.setdefault(source, home)
+    return found
 
 
 @dataclasses.dataclass
