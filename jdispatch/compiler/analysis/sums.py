@@ -97,9 +97,8 @@ def _infer(op: Op, division: Division) -> None:
         found |= division.has[op.operands[0]] - division.has[op.result]
     elif found:
         holders = [place for place, value in enumerate(op.uses) if shares[value]]
-        is_scaled = (
-            holders == [0] if op.name == "divide" else op.name == "multiply" and len(holders) == 1
-        )
+        is_divided = op.name == "divide" and holders == [0] and op.result.dtype.kind == "f"
+        is_scaled = is_divided or (op.name == "multiply" and len(holders) == 1)
         if not is_scaled and not set(holders) <= set(_linear_places(op)):
             raise _Mixes
     for result in op.results:

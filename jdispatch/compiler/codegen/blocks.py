@@ -10,7 +10,6 @@ import numpy as np
 from llvmlite import ir
 
 from jdispatch.compiler.analysis import scheduling
-from jdispatch.compiler.analysis.axes import BatchAxis
 from jdispatch.compiler.analysis.costs import FEW
 from jdispatch.compiler.codegen import arithmetic, indexing, loops
 from jdispatch.compiler.codegen.arrays import (
@@ -19,67 +18,16 @@ from jdispatch.compiler.codegen.arrays import (
     Computed,
     Index,
     Memory,
-    Registers,
     assembled,
 )
 from jdispatch.compiler.codegen.code import Code, Variable, constant, is_vector
-from jdispatch.compiler.codegen.scratch import Scratch
+from jdispatch.compiler.codegen.function import Function, Place
 from jdispatch.compiler.graph import Block, Op, Value
 from jdispatch.foreign.llvm.builder import WORD
 
 _INT64 = np.dtype(np.int64)
 _DEEPEST = 48
 _MOST_BOXES = 9
-Place = Memory | Variable
-
-
-@dataclasses.dataclass
-class Function:
-    """What all blocks of one native function share."""
-
-    code: Code
-    scratch: Scratch
-    positions: dict[BatchAxis, Any] = dataclasses.field(default_factory=dict)
-    """Where along each batch axis the tile's items are."""
-
-    def allocate(self, like: Value) -> Memory:
-        return self.scratch.allocate(like.shape, like.dtype, like.varies and self.code.lanes > 1)
-
-    def registers(self, like: Value | Array, elements: Sequence[Any]) -> Registers:
-        return Registers(self.code, like.shape, like.dtype, elements)
-
-    def stored(self, array: Array, like: Value) -> Array:
-        """`array` as it is now, whatever is written later."""
-        if array.size <= self.code.small:
-            return self.registers(array, array.elements())
-        memory = self.allocate(like)
-        loops.fill(memory, array)
-        return memory
-
-    def assign(
-        self, places: Sequence[Place], arrays: Sequence[Array], likes: Sequence[Value]
-    ) -> None:
-        """Stores each array in its place, as if all at once."""
-        pending: list[list[Any]] = []
-        for place, array, like in zip(places, arrays, likes):
-            if isinstance(place, Variable):
-                place.store(array.elements())
-            elif not (
-                isinstance(array, Memory) and array.is_whole and array.buffer is place.buffer
-            ):
-                pending.append([place, array, like])
-
-        def is_safe(move: Any) -> bool:
-            others = (array.reads for _, array, _ in (x for x in pending if x is not move))
-            return not any(move[0].buffer in reads for reads in (move[1].scrambles, *others))
-
-        while pending:
-            if (move := next(filter(is_safe, pending), None)) is not None:
-                loops.fill(move[0], move[1])
-                pending.remove(move)
-            else:
-                move = next(x for x in pending if pending[0][0].buffer in x[1].reads)
-                move[1] = self.stored(*move[1:])
 
 
 def run(

@@ -26,6 +26,7 @@ from jdispatch.compiler.codegen.arrays import (
     stored_type,
 )
 from jdispatch.compiler.codegen.code import INT32, Code, constant, is_vector
+from jdispatch.compiler.codegen.function import Function
 from jdispatch.compiler.codegen.scratch import ALIGNMENT, Scratch
 from jdispatch.compiler.graph import Along, Value, whole
 from jdispatch.foreign.llvm import loader, pages, pool
@@ -71,7 +72,7 @@ def _define(
     frame, chunk, memory = code.function.args
     memory.add_attribute("noalias")
     scratch = Scratch(code, memory)
-    emit(_Emitter(plan, blocks.Function(code, scratch), frame, chunk))
+    emit(_Emitter(plan, Function(code, scratch), frame, chunk))
     code.ret(word(0))
 
     b = Builder(module, name, [WORD, WORD])
@@ -107,7 +108,7 @@ def _table(module: Any, data: bytes) -> Any:
 @dataclasses.dataclass
 class _Emitter:
     plan: Plan
-    function: blocks.Function
+    function: Function
     frame: Any
     number: Any
 

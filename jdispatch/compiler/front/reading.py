@@ -80,8 +80,10 @@ class _Reader:
     def _results(self, name: str, op: Any, operands: list[Value]) -> Sequence[Value]:
         if name in _IDENTITIES:
             return operands
-        if len(op.results) == 1 and not (result := self.new(op.result)).size:
-            return [self.block.add("empty", [], result)]
+        results = list(map(self.new, op.results))
+        if not any(result.size for result in results):
+            return [self.block.add("empty", [], result) for result in results]
+        result = results[0]
         if name in _ELEMENTWISE:
             if name == "power" and result.dtype.kind in "iu":
                 raise Unsupported("it raises an integer to a power")
