@@ -69,9 +69,17 @@ def sum_lanewise(
     out: np.ndarray,
 ) -> None:  # fmt: skip
     """As `sum_dense`. Lanes that stand for the same channel are added up at the end."""
-    region, size = p.region, p.taps * p.width
+    size = p.taps * p.width
     recent, totals = np.zeros(size, out.dtype), np.zeros(size)
     rows, terms = np.empty((p.taps, 2), np.int64), np.empty((LANEWISE_PIXELS, 2), np.int64)
+    _sum_groups(p, pixels, panels, (grad, x, out), (recent, totals, rows, terms))
+
+
+@jd.numba_helper(borrows=True)
+def _sum_groups(
+    p: Plan, pixels: tuple[int, int], panels: tuple[int, int], arrays: Any, scratch: Any
+) -> None:
+    (grad, x, out), (recent, totals, rows, terms), region = arrays, scratch, p.region
     most = min(max(LANEWISE_NUMBERS // p.width, 16), LANEWISE_PIXELS)
     for group in range(*share(panels[0], panels[1], p.groups)):
         additions = 0

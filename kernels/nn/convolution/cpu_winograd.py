@@ -174,6 +174,19 @@ def _direct_sum(x: np.ndarray, shape: Triple, corner: Triple, packed: np.ndarray
     return total
 
 
+@jd.numba_helper(borrows=True)
+def _multiply_all(products: Any, mixed: Any, factors: Any, shape: Shape, ahead: Any) -> None:
+    """The first three each end with the distance between their 16 matrices."""
+    never_inline()
+    fetched = ZERO
+    for k in range(16):
+        fetched = multiply(
+            (products[0], k * products[1]), (mixed[0], k * mixed[1], 1),
+            (factors[0], factors[1] + k * factors[2], PANEL, 0), None, None, shape, False, None,
+            (ahead[0], ahead[1], ahead[2], ahead[3], ahead[4], fetched),
+        )  # fmt: skip
+
+
 @jd.numba_helper
 def convolve(
     task: int, n_tasks: int, x: np.ndarray, weights: np.ndarray, out: np.ndarray, shapes: Any,
@@ -222,17 +235,14 @@ def convolve(
                     pack_cyclic(
                         kept, origin + 16 * size, ending[0], 4, (filters, 1), (0, filters, first)
                     )
-            lines, fetched = (not keeps) * 9 * channels * PANEL // LANES, ZERO
-            upcoming = (first + PANEL, filters, 9 * channels)
+            lines = (not keeps) * 9 * channels * PANEL // LANES
+            ahead = weights, first + PANEL, filters, 9 * channels, lines
             if filters_first:
-                upcoming = ((first + PANEL) * 9 * channels, LANES, lines)
-            for k in range(16):
-                fetched = multiply(
-                    (products, k * product_step), (mixed, k * mixed_step, 1),
-                    (kept, origin + k * size, PANEL, 0), None, None,
-                    Shape(blocks, count, 1, channels, LONGEST, (pitch, PANEL)), False, None,
-                    (weights, upcoming[0], upcoming[1], upcoming[2], lines, fetched),
-                )  # fmt: skip
+                ahead = weights, (first + PANEL) * 9 * channels, LANES, lines, lines
+            _multiply_all(
+                (products, product_step), (mixed, mixed_step), (kept, origin, size),
+                Shape(blocks, count, 1, channels, LONGEST, (pitch, PANEL)), ahead,
+            )  # fmt: skip
             for lane in range(0, count, LANES):
                 maps = load_four(kept, origin + 16 * size + lane, PANEL)
                 for block in range(blocks):

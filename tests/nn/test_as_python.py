@@ -1,0 +1,77 @@
+"""The tiled kernels as plain Python, where an access outside an array raises.
+
+Each set of tile widths is tried, whatever this machine's registers are.
+"""
+
+import importlib
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from vision_samples import assert_equal, integers
+
+import jdispatch as jd
+
+ONES, PADDING, LAYOUT = (1, 1, 1), (0, 0, 1, 2, 1, 0), ("NDHWC", "DHWIO", "NDHWC")
+
+
+@pytest.fixture(scope="module", params=[32, 64], ids=["AVX2", "AVX-512"])
+def module(request):
+    """Imports fresh copies of the kernels' modules, made for registers of that many bytes."""
+    assert jd.ops.nn.conv
+    prefix = "jdispatch_kernels.nn."
+    before = dict(sys.modules)
+
+    def is_kernel(name):
+        return name.startswith(prefix) and any(x in name for x in (".cpu", ".tile", ".products"))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jdispatch.simd.register_bytes", lambda: request.param)
+        for name in filter(is_kernel, before):
+            patch.delitem(sys.modules, name)
+        yield lambda name: importlib.import_module(prefix + name)
+        for name in list(filter(is_kernel, sys.modules)):
+            del sys.modules[name]
+
+
+def run(kernel, *arguments, shape):
+    out = np.zeros(shape, np.float32)
+    for task in range(2):
+        kernel(task, 2, *arguments, out)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("method", "depth", "filters"), [("dense", 2, 101), ("lanewise", 1, 7), ("winograd", 2, 101)]
+)
+def test_convolution_and_its_weight_gradient(module, method, depth, filters):
+    rng, groups = np.random.default_rng(0), filters if depth == 1 else 1
+    x = integers(rng, (1, 1, 2, 20 if depth == 1 else 4, depth * groups))
+    w, bias = integers(rng, (1, 3, 3, depth, filters)), integers(rng, filters)
+    edges, settings = [(0, 0), (1, 2), (1, 0)], (ONES, PADDING, ONES, ONES, groups, False)
+    y, pull = jax.vjp(
+        lambda w: lax.conv_general_dilated(x, w, ONES, edges, None, None, LAYOUT, groups), w
+    )
+    forward = module("convolution.cpu").conv3d(method, True)
+    assert_equal(run(forward, x, w, bias, *settings, False, shape=y.shape), np.asarray(y) + bias)
+    if method == "winograd":
+        backward = module("convolution.cpu_winograd_weights").weight_gradient(False)
+    else:
+        backward = module("convolution.cpu_weights").weight_gradient(depth == 1, False)
+    grad = integers(rng, y.shape)
+    assert_equal(run(backward, grad, x, (1, 3, 3), *settings, shape=w.shape), pull(grad)[0])
+
+
+@pytest.mark.parametrize("channels", [1, 16, 19])
+def test_pooling_and_its_gradient(module, channels):
+    rng, settings = np.random.default_rng(0), ((1, 3, 2), (1, 1, 2), PADDING, ONES)
+    x = integers(rng, (1, 1, 3, 7, channels))
+    with jd.use_kernel(jd.ops.nn.max_pool3d, "default"):
+        y = np.asarray(jd.ops.nn.max_pool3d(x, *settings))
+    with jd.use_kernel(jd.ops.nn.max_pool3d_backward, "default"):
+        dx = jd.ops.nn.max_pool3d_backward(y, x, *settings)
+    kernels = module("pooling.cpu")
+    assert_equal(run(kernels.forward, x, *settings, shape=y.shape), y)
+    assert_equal(run(kernels.derivative(False), y, x, *settings, False, shape=x.shape), dx)
