@@ -30,6 +30,10 @@ assert jax.grad(lambda x: jd.ops.array.median(x).sum())(x).tolist() == [[0, 0, 1
 assert jd.ops.nn.rms_norm(x, jnp.ones(3)).shape == (1, 3)
 ```
 
+`jdispatch_kernels.nn.flax_attention` is `nn.attention` in the form that Flax takes, as in
+`flax.linen.MultiHeadAttention(8, attention_fn=flax_attention)`. It serves `flax.nnx` too. A call
+that drops out or sows attention weights goes to Flax's own function.
+
 A composite has no kernels: it calls the operators that `jd.explain` shows, such as `sort_rows`, and
 those are the ones to pin. The GPU kernels `pallas` and `cudnn` have not been run on a GPU, so they
 run only when pinned or tuned.

@@ -3,7 +3,6 @@
 Each mix of dtype, method and bias is a compilation of a Numba kernel, so few are used.
 """
 
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -179,19 +178,22 @@ def test_forward_mode_and_second_order():
     assert_close(run(ours, *point), run(stock, *point))
 
 
-@pytest.mark.parametrize("groups", [1, 2, 8])
-@pytest.mark.parametrize("size", [2, 8], ids=["tiny", "small"])
-def test_gradients_are_right_when_image_and_channels_are_sharded(groups, size):
+@pytest.mark.parametrize(("groups", "width"), [(1, 1), (2, 6), (4, 1), (4, 6)])
+@pytest.mark.parametrize("channels", [None, "channels"])
+def test_gradients_are_right_when_image_and_filters_are_sharded(groups, width, channels):
+    pytest.importorskip("numba")
+
+    def gradients(conv):
+        return jax.jit(jax.grad(lambda x, w: (conv(x, w, groups) ** 2).sum(), (0, 1)))
+
     rng = np.random.default_rng(0)
-    shapes = (1, size, 2, 8), (1, 2 * size, 2, 8), (3, 1, 8 // groups, 8)
-    arrays, fn = (
-        [integers(rng, s) for s in shapes],
-        with_gradients(functools.partial(ours, groups=groups)),
-    )
-    expected = jax.jit(with_gradients(functools.partial(stock, groups=groups)))(*arrays)
+    x, w = integers(rng, (1, 8, width, 4)), integers(rng, (3, 3, 4 // groups, 4))
     mesh = jax.make_mesh((2, 2), ("rows", "channels"), (jax.sharding.AxisType.Auto,) * 2)
-    split = jax.NamedSharding(mesh, jax.P(None, "rows", None, "channels"))
-    assert_equal(jax.jit(fn)(*jax.device_put(arrays[:2], split), arrays[2]), expected)
+    specs = jax.P(None, "rows", None, channels), jax.P(None, None, None, "channels")
+    split = [jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in zip((x, w), specs)]
+    expected = gradients(stock)(x, w)
+    assert_equal(gradients(ours)(*split), expected)
+    assert_equal(jax.jit(jd.accelerate(gradients(stock)))(*split), expected)
 
 
 def test_other_devices_get_xlas_convolution_of_the_same_rank():

@@ -29,7 +29,7 @@ def flax_attention(
         arrays = (x.astype(dtype) for x in (query, key, value))
         mask = None if mask is None else mask.astype(bool)
         with jax.default_matmul_precision(_name_of(precision)):
-            return attention(*arrays, bias, mask, is_causal=is_causal)
+            return attention(*arrays, bias, mask, scale=None, is_causal=is_causal)
 
     from flax import linen, nnx
 
@@ -45,7 +45,7 @@ def flax_attention(
 def _name_of(precision: Any) -> Any:
     """The setting that asks for `precision`, or for the higher of a pair."""
     if precision is None:
-        return jax.config.jax_default_matmul_precision
+        return jax.default_matmul_precision.value
     if isinstance(precision, jax.lax.DotAlgorithmPreset):
         return precision.name
     levels = map(jax.lax.Precision, precision if isinstance(precision, tuple) else [precision])

@@ -88,5 +88,6 @@ def _in_blocks(
         jnp.take(x, jnp.clip(places, 0, t - 1), -3, mode="clip")
         for x, places in ((query, queries), (key, keys), (value, keys))
     )
-    result = attention(*arrays, None, with_rank(visible[:, None], query.ndim + 1), scale=scale)
+    visible = with_rank(visible[:, None], query.ndim + 1)
+    result = attention(*arrays, None, visible, scale=scale, is_causal=False)
     return result.reshape(*batch, queries.size, n, h)[..., :t, :, :]

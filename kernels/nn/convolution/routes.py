@@ -46,8 +46,9 @@ def _convolution(
         result, axes = _weight_gradient(lhs, rhs, window, images, filters, *groups)
     else:
         channels_first = images[1] < images[-1] and not was_channels_last(site, images[1])
-        groups = feature_group_count, channels_first
-        result, axes = _forward(lhs, rhs, window, images, filters, *groups)
+        result, axes = _forward(
+            lhs, rhs, window, images, filters, feature_group_count, channels_first
+        )
     return jnp.moveaxis(result, axes, results).astype(dtype)
 
 
@@ -68,7 +69,7 @@ def _forward(
 ) -> tuple[Array, tuple[int, ...]]:  # fmt: skip
     """The result, and where its batch, its channels and its pixels are."""
     filters_first = filters[0] < min(filters[1:])
-    input = _arranged(lhs, *images[:2], images[2:], channels_first)
+    input = _arranged(lhs, images[0], images[1], images[2:], channels_first)
     weight = rhs.transpose(filters if filters_first else (*filters[2:], filters[1], filters[0]))
     if rhs.shape[filters[1]] == 1 and (channels_first or groups < 8):
         input, window = _with_zeros(input, window, -1 if channels_first else -2)

@@ -74,8 +74,8 @@ def _pick(values: Array, input: Array, *settings: Any) -> Array:
     operands = widened(input), jnp.broadcast_to(pixels, input.shape)
     nobody = _lowest(operands[0].dtype), np.int32(np.iinfo(np.int32).max)
     _, winners = window.reduce(operands, nobody, _better, batch, 1)
-    flat = (lax.collapse(x, batch, batch + 3) for x in (values, winners))
-    return jnp.take_along_axis(*flat, -2, mode="fill", fill_value=0).reshape(winners.shape)
+    values, places = (lax.collapse(x, batch, batch + 3) for x in (values, winners))
+    return jnp.take_along_axis(values, places, -2, mode="fill", fill_value=0).reshape(winners.shape)
 
 
 @jd.op(

@@ -28,9 +28,8 @@ def _pooled(
     if not is_float or not axes or axes[-1] - axes[0] > 2 or not input.size:
         return NotImplemented
     start, stop = axes[0], axes[-1] + 1
-    window = Window(
-        input.shape[start:stop], *(tuple(x[start:stop]) for x in settings), (1,) * (stop - start)
-    )
+    spanned: list[Any] = [tuple(setting[start:stop]) for setting in (input.shape, *settings)]
+    window = Window(*spanned, input_dilation=(1,) * (stop - start))  # type: ignore[misc]
     if max(base_dilation) > 1 or min(window.flat_padding) < 0 or min(window.output) < 1:
         return NotImplemented
 

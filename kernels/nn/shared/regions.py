@@ -37,7 +37,7 @@ class Regions(NamedTuple):
 @jd.numba_helper
 def _clamped(reach: int, gap: int, taps: int) -> int:
     """How many of `taps`, `gap` apart, lie less than `reach` from the first."""
-    return 0 if reach <= 0 else min(np.int64(np.uint64(reach + gap - 1) // np.uint64(gap)), taps)
+    return 0 if reach <= 0 else min(-(-reach // gap), taps)
 
 
 @jd.numba_helper
