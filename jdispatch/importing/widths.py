@@ -109,7 +109,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: ClosedJaxpr) ->
         return jax.linear_transpose(fn, *types)(list(given.values()))
 
     leaves, tree = jax.tree.flatten((known, given))
-    pulled = dict(zip(unknown, _bind(lambda *values: pull(*tree.unflatten(values)), *leaves)))
+    rebuilt = functools.partial(jax.tree.unflatten, tree)
+    pulled = dict(zip(unknown, _bind(lambda *values: pull(*rebuilt(values)), *leaves)))
     return [pulled.get(index) for index in range(len(operands))]
 
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from jdispatch.foreign.torch import internals
 from jdispatch.foreign.torch.internals import pytree, schema_of
 from jdispatch.torch.lost_functions import mark_lost_functions
 from jdispatch.torch.markers import REGRADED
 from jdispatch.torch.nodes import (
-    Node,
     all_nodes,
     arguments_of,
     attribute_of,

@@ -3,8 +3,7 @@
 from typing import Any
 
 import torch
-
-from jdispatch.torch.nodes import Node
+from torch.fx import Node
 
 aten = torch.ops.aten
 _RESHAPES = aten.reshape.default, aten.view.default, aten._unsafe_view.default

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from jdispatch.torch.markers import FUNCTION, LOST
-from jdispatch.torch.nodes import Node, insert, is_inexact
+from jdispatch.torch.nodes import insert, is_inexact
 
 aten = torch.ops.aten
 
@@ -37,7 +38,7 @@ def mark_lost_functions(graph: Any, frozen: set[Node]) -> None:
             _mark(list(run), name, frozen)
 
 
-def _forward_lines(kind: type) -> Iterator[tuple[tuple[str, int], str]]:
+def _forward_lines(kind: Any) -> Iterator[tuple[tuple[str, int], str]]:
     """The place of each line in the `forward` of each loaded function, with the function's name."""
     for subclass in kind.__subclasses__():
         yield from _forward_lines(subclass)

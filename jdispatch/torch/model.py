@@ -126,4 +126,5 @@ def _convert(program: Any, original: Any, functions: Functions) -> tuple[Model, 
 
 
 def _as_function(program: Any) -> Callable[..., Any]:
-    return functools.partial(*_convert(program, program, Functions()))
+    apply, params = _convert(program, program, Functions())
+    return functools.partial(apply, params)

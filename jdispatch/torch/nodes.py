@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from jdispatch.foreign.torch.internals import pytree, schema_of
-
-Node = torch.fx.Node
 
 
 def name_of(overload: Any) -> str:

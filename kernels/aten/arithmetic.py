@@ -156,7 +156,8 @@ def _shift(move: Callable[[Array, Array], Array]) -> Binary:
 
 for _side, _move in {"left": jnp.left_shift, "right": jnp.right_shift}.items():
     define_binary(_shift(_move), f"__{_side[0]}shift__.Tensor", f"__{_side[0]}shift__.Scalar")
-    define_binary(_shift(_move), *(f"bitwise_{_side}_shift.Tensor{s}" for s in ("", "_Scalar")))
+    _name = f"bitwise_{_side}_shift.Tensor"
+    define_binary(_shift(_move), _name, f"{_name}_Scalar")
 
 
 @jd.op("aten::atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)")

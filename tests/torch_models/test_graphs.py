@@ -16,7 +16,7 @@ from torch import nn  # noqa: E402
 from torch._higher_order_ops import map, scan, while_loop  # noqa: E402
 from torch_models.peer import assert_same, check, convert, export, module, to_jax  # noqa: E402
 
-from jdispatch.torch import UnsupportedError, from_exported  # noqa: E402
+from jdispatch.torch import UnsupportedError, from_exported, from_module  # noqa: E402
 
 
 def test_updated_buffers_are_returned():
@@ -88,7 +88,7 @@ def test_control_flow():
         return z, sums, map(lambda row, z: row + z, y, total)
 
     model, x = module(forward, linear=nn.Linear(3, 3)), torch.rand(2, 3)
-    apply, params = convert(model, x)
+    apply, params = from_module(model, (x,))
     with torch.no_grad():
         for sign in (1, -1):
             y = model.linear(x) if sign > 0 else x.cos()

@@ -23,6 +23,7 @@ class Bound:
         self._function, self._schema = function, schema
         declared = [str(argument.type) for argument in schema.arguments]
         values = [*map(to_torch_attribute, values, declared), *values[len(declared) :]]
+        self._tree: Any
         self._leaves, self._tree = jax.tree.flatten(values)
         self._places = [index for index, leaf in enumerate(self._leaves) if is_array(leaf)]
         self._types = [self._leaves[index] for index in self._places]

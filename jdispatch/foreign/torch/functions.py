@@ -146,7 +146,7 @@ class Push(Derivative):
             )
         return pushed
 
-    def _in_forward_mode(self, tensors: Tensors) -> Tensors:
+    def _in_forward_mode(self, tensors: Tensors) -> list[torch.Tensor]:
         mode, operands = torch.autograd.forward_ad, list(tensors[: self.count])
         with (
             mode.dual_level(),
