@@ -13,10 +13,8 @@ INTRODUCTION = """\
 
 <!-- docs/generate_operators.py writes this page from the registry. -->
 
-Call them through `jd.ops`, inside `jit` or out. Each of `array` and `nn` has a JAX catch-all for
-every device and Numba kernels for the CPU, which are chosen by default at the sizes where they pay.
-They have gradients and cost models, and shard over their batch axes.
-[Operator speed](operator-speed.md) has the figures.
+Call them through `jd.ops`, inside `jit` or out. Plain JAX code reaches most of them through
+[`jd.accelerate`](accelerate.md).
 
 ```python
 import jax
@@ -34,9 +32,25 @@ assert jd.ops.nn.rms_norm(x, jnp.ones(3)).shape == (1, 3)
 `flax.linen.MultiHeadAttention(8, attention_fn=flax_attention)`. It serves `flax.nnx` too. A call
 that drops out or sows attention weights goes to Flax's own function.
 
-A composite has no kernels: it calls the operators that `jd.explain` shows, such as `sort_rows`, and
-those are the ones to pin. The GPU kernels `pallas` and `cudnn` have not been run on a GPU, so they
-run only when pinned or tuned.
+| Namespace | Holds |
+|---|---|
+| [`array`](#array) | Sorting, selection, searching, running sums and sparse products |
+| [`nn`](#nn) | Layers of neural networks |
+| [`linalg`](#linalg) | Linear algebra on batches of small matrices |
+| [`random`](#random) | The slow steps of `jax.random`, with the same numbers |
+
+Each of these operators has a catch-all, which is JAX code that runs on every device. Its CPU
+kernels are chosen at the sizes where they are faster. It has derivatives and a cost, and it shards
+over its batch axes. [Operator speed](operator-speed.md) has the figures.
+
+The CPU kernels of `linalg` take 16 or more float32 or float64 matrices of up to 8 rows and
+columns. That limit is 6 for `eigh` and `svd`, and 16 for `triangular_solve`. `jd.accelerate` leaves
+`qr`, eigenvectors and singular vectors to LAPACK, whose signs a program could see, so call those by
+name.
+
+A *composite* has no kernels of its own. It calls other operators, such as `sort_rows`, and
+`jd.explain` shows which. Those are the ones to [pin](choosing.md). The GPU kernels `pallas` and
+`cudnn` run only when pinned or tuned; see the [README](../README.md).
 """
 
 INDEXED = {
