@@ -308,8 +308,8 @@ def _convolution(
         return NotImplemented
     chain = _Chain(head, results[1]).longest()
     # A bias alone does not repay two transposes.
-    is_last = results[1] == 3 or was_channels_last(site, images[1])
-    if not lhs.size * math.prod(head.shape) or chain.length < (1 if is_last else 2):
+    least = 1 if results[1] == 3 else 0 if was_channels_last(site, images[1]) else 2
+    if not lhs.size * math.prod(head.shape) or chain.length < least:
         return NotImplemented
 
     def fused(affine: Array, residual: Any) -> Array:
