@@ -3,7 +3,6 @@
 Each mix of dtype, method and bias is a compilation of a Numba kernel, so few are used.
 """
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -258,6 +258,8 @@ def _product(*_: Array, dimension_numbers: Any, precision: Any, site: Any, **__:
         x, weight = site.operands[1 - side], site.operands[side]
         if weight.ndim != 2 or contracted[1 - side][0] != x.ndim - 1 or not x.shape[-1]:
             continue
+        if side == 1 and x.ndim == 2 and _is_turned(head):
+            continue
         chain = _Chain(head, axis).longest() if head.dtype == np.float32 else _Chain(head, axis)
         stored, inner = _without_transpose(weight, contracted[side][0])
         # XLA is slower with a large weight in bfloat16, or in the layout that PyTorch gives it.
