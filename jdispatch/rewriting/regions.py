@@ -26,7 +26,7 @@ _LEAST_IN_LOOPS = 200
 _LEAST_PASSES = 8
 _LEAST_ROW_ELEMENTS = 1 << 16
 # Above these, for one item of a batch, XLA's threads and matrix products win.
-_MOST_ELEMENTS = 1 << 12
+_MOST_ELEMENTS = 1 << 14
 _MOST_ROW_ELEMENTS = 1 << 17
 _MOST_PRODUCT = 1 << 15
 _MOST_WITHOUT_LOOPS = 1 << 10

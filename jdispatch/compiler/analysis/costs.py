@@ -21,7 +21,8 @@ STEPS_A_CHUNK = 10_000
 """Fewer are over before another thread has woken up."""
 _FREE = frozenset({"constant", "empty", "reshape", "view", "once"})
 _THREADS = 2
-_FIRST_CACHE_BYTES = 32 * 1024
+# A few arrays of this size fill the first cache.
+_CACHED_ELEMENTS = 2048
 # A loop's step takes about this long however little it does, since it waits for the last.
 _LATENCY = 50
 
@@ -129,7 +130,7 @@ class _Counter:
             found.largest_product = max(found.largest_product, size)
             return 0
         found.largest = max(found.largest, self.size(op.result) if op.name == "reduce" else size)
-        if self.cut.varies(op.result) and 4 * size * self.cut.lanes > _FIRST_CACHE_BYTES:
+        if size * (self.cut.lanes if self.cut.varies(op.result) else 1) > _CACHED_ELEMENTS:
             steps *= 2
         if op.name in ("gather", "scatter") and self.cut.varies(op.operands[1]):
             return 3 * size * self.cut.lanes
