@@ -74,4 +74,4 @@ def test_pooling_and_its_gradient(module, channels):
         dx = jd.ops.nn.max_pool3d_backward(y, x, *settings)
     kernels = module("pooling.cpu")
     assert_equal(run(kernels.forward, x, *settings, shape=y.shape), y)
-    assert_equal(run(kernels.derivative(False), y, x, *settings, False, shape=x.shape), dx)
+    assert_equal(run(kernels.backward, y, x, *settings, False, shape=x.shape), dx)

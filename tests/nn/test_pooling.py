@@ -69,6 +69,16 @@ def test_kernels_agree_with_a_loop(kernel, calls, dtype):
         assert_equal(np.signbit(y)[expected_y == 0], np.signbit(expected_y)[expected_y == 0])
 
 
+@pytest.mark.parametrize(("rows", "ceil_mode"), [(90, False), (91, False), (91, True)])
+def test_windows_that_do_not_overlap(rows, ceil_mode):
+    rng = np.random.default_rng(0)
+    pool = functools.partial(nn.max_pool2d, kernel_size=2, ceil_mode=ceil_mode)
+    x = integers(rng, (1, rows, 40, 64))
+    grad = integers(rng, jax.eval_shape(pool, x).shape)
+    expected = by_pixels(grad, x, (2, 2), stride=(2, 2), padding=(0,) * 4, dilation=(1, 1))
+    assert_equal(jax.jit(with_gradients(pool))(grad, x), expected)
+
+
 def test_tasks_share_one_image():
     rng = np.random.default_rng(0)
     grad, x = integers(rng, (1, 45, 20, 64)), integers(rng, (1, 90, 40, 64))

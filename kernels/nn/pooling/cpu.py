@@ -4,7 +4,6 @@ They take a segment of a row of windows at a time. Lanes are channels. Where tho
 segment is swept instead: every place is pooled as if the stride were 1, and some are picked.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,12 +148,20 @@ def _list_offsets(offsets: np.ndarray, taps: np.ndarray, region: np.ndarray, lik
     return len(offsets) if like_lax else count
 
 
+class Rule(NamedTuple):
+    """How a region's winners are found."""
+
+    offsets: np.ndarray
+    taps: int
+    like_lax: bool
+    to_beat: float
+    """What the best value starts from, by lax's rule."""
+
+
 @jd.numba_helper(inline=True, borrows=True)
-def _winner(
-    input: np.ndarray, at: int, count: int, offsets: np.ndarray, n_taps: int, like_lax: bool,
-    start: float,
-) -> Any:  # fmt: skip
-    """The offset of each lane's winning tap. By lax's rule, `start` is the value to beat."""
+def _winner(input: np.ndarray, at: int, count: int, rule: Rule) -> Any:
+    """The offset of each lane's winning tap."""
+    offsets, n_taps, like_lax, start = rule
     best = splat(input, start if like_lax else -np.inf)
     winner = splat(as_bits(best), PADDING if like_lax else offsets[0])
     if like_lax:
@@ -173,89 +180,102 @@ def _winner(
 
 
 @jd.numba_helper(inline=True, borrows=True)
+def _list_winners(
+    winners: np.ndarray, input: np.ndarray, corner: int, p: Plan, windows: int, rule: Rule
+) -> None:
+    """The offset from `corner` of the winner in each lane of a segment, or a negative number."""
+    pieces, length = _pieces(p, windows)
+    for piece in range(pieces):
+        for following in range(0, length, lanes(input)):
+            lane = max(min(following, length - lanes(input)), 0)
+            at = piece * p.step + lane
+            found = _winner(input, corner + at, length, rule)
+            store(winners, piece * length + lane, found + lane_numbers(found) + at)
+
+
+@jd.numba_helper(inline=True, borrows=True)
 def _spread(
-    out: np.ndarray, at: int, grad: Any, winner: Any, offsets: np.ndarray, n_taps: int,
-    owned: tuple[int, int],
+    out: np.ndarray, grad: np.ndarray, input: np.ndarray, segment: tuple[int, int, int], p: Plan,
+    rule: Rule, owned: tuple[int, int], adds: bool,
 ) -> None:  # fmt: skip
-    for tap in range(n_taps):
-        offset = offsets[np.uint64(tap)]
-        if offset >= 0 and owned[0] <= at + offset < owned[1]:
-            store(out, at + offset, load(out, at + offset) + where(winner == offset, grad, 0))
+    """Gives every `owned` pixel of a segment's windows its gradient, a whole vector at a time."""
+    corner, target, windows = segment
+    for window in range(windows):
+        for channel in range(0, p.channels, lanes(input)):
+            at = corner + window * p.step + channel
+            winner = _winner(input, at, lanes(input), rule)
+            cotangent = load(grad, target + window * p.channels + channel)
+            for tap in range(rule.taps):
+                offset = rule.offsets[np.uint64(tap)]
+                if offset >= 0 and owned[0] <= at + offset < owned[1]:
+                    before = load(out, at + offset) if adds else splat(out, 0)
+                    store(out, at + offset, before + where(winner == offset, cotangent, 0))
 
 
-def derivative(gathers: bool) -> Callable[..., None]:
-    """The kernel that takes a value from each window's winner, or that adds one to it.
+def tangent(
+    task: int, n_tasks: int, tangent: np.ndarray, input: np.ndarray, kernel_size: Any, stride: Any,
+    padding: Any, dilation: Any, like_lax: bool, out: np.ndarray,
+) -> None:  # fmt: skip
+    p = _plan(input, out.shape, kernel_size, stride, padding, dilation)
+    given, flat, segments, places = tangent.reshape(-1), out.reshape(-1), p.segments, p.places
+    region, kind = for_images(0, len(input), p.source_size, p.target_size), integer_dtype(input)
+    offsets, winners = np.empty(len(p.taps), kind), np.empty(p.room, kind)
+    for number in range(p.regions.total):
+        start, stop = own(task, n_tasks, number, select(region, p.regions, number), 1)
+        # lax's gather starts from minus infinity.
+        rule = Rule(offsets, _list_offsets(offsets, p.taps, region, like_lax), like_lax, -np.inf)
+        for chunk in range(start, stop, CHUNK):
+            list_positions(segments, region, chunk, min(CHUNK, stop - chunk))
+            for i in range(min(CHUNK, stop - chunk)):
+                corner, target = segments[i, 0], segments[i, 1]
+                _list_winners(winners, input, corner, p, region[3, FOLDED], rule)
+                for j in range(region[3, FOLDED] * p.channels):
+                    winner = np.int64(winners[places[j]])
+                    flat[target + j] = given[np.uint64(corner + winner)] if winner >= 0 else 0
 
-    Windows overlap, so to add, a task owns a stretch of `out` and visits all that touch it.
-    """
-    # lax's gather starts from minus infinity, and its scatter from the window's first value.
-    to_beat = -np.inf if gathers else np.nan
 
-    def kernel(
-        task: int, n_tasks: int, values: np.ndarray, input: np.ndarray, kernel_size: Any,
-        stride: Any, padding: Any, dilation: Any, like_lax: bool, out: np.ndarray,
-    ) -> None:  # fmt: skip
-        if task == 0:
-            use_huge_pages(out)
-        p = _plan(
-            input, out.shape if gathers else values.shape, kernel_size, stride, padding, dilation
-        )
-        given, flat, segments, places = values.reshape(-1), out.reshape(-1), p.segments, p.places
-        first, last, part, parts = 0, input.size, task, n_tasks
-        if not gathers:
-            unit = (
-                p.source_size
-                if len(input) >= 4 * n_tasks or not len(input) % n_tasks
-                else p.channels
-            )
-            first, last = share(task, n_tasks, input.size // unit)
-            first, last, part, parts = first * unit, last * unit, 0, 1
-            flat[first:last] = 0
-        region = for_images(
-            first // p.source_size, -(-last // p.source_size), p.source_size, p.target_size
-        )
-        kind = integer_dtype(input)
-        spreads = not gathers and len(p.taps) <= FEW_TAPS and not p.channels % lanes(input)
-        offsets, winners = np.empty(len(p.taps), kind), np.empty(p.room, kind)
-        for number in range(p.regions.total):
-            start, stop = own(part, parts, number, select(region, p.regions, number), 1)
-            n_taps = _list_offsets(offsets, p.taps, region, like_lax)
-            windows = region[3, FOLDED]
-            (pieces, length), reach = _pieces(p, windows), offsets.max() + windows * p.step
-            for chunk in range(start, stop, CHUNK):
-                list_positions(segments, region, chunk, min(CHUNK, stop - chunk))
-                for i in range(min(CHUNK, stop - chunk)):
-                    corner, target = segments[i, 0], segments[i, 1]
-                    if not gathers and (corner >= last or corner + reach <= first):
-                        continue
-                    for piece in range(pieces):
-                        for following in range(0, length, lanes(input)):
-                            lane = max(min(following, length - lanes(input)), 0)
-                            at = piece * p.step + lane
-                            found = _winner(
-                                input, corner + at, length, offsets, n_taps, like_lax, to_beat
-                            )
-                            if spreads:
-                                cotangent = load(values, target + piece * length + lane)
-                                _spread(
-                                    out,
-                                    corner + at,
-                                    cotangent,
-                                    found,
-                                    offsets,
-                                    n_taps,
-                                    (first, last),
-                                )
-                            else:
-                                found += lane_numbers(found) + at
-                                store(winners, piece * length + lane, found)
-                    low = max(first - corner, 0)
-                    span = np.uint64(max(last - corner - low, 0))
-                    for j in range(0 if spreads else windows * p.channels):
-                        winner, place = np.int64(winners[places[j]]), np.uint64(target + j)
-                        if gathers:
-                            flat[place] = given[np.uint64(corner + winner)] if winner >= 0 else 0
-                        elif np.uint64(winner - low) < span:
-                            flat[np.uint64(corner + winner)] += given[place]
-
-    return kernel
+def backward(
+    task: int, n_tasks: int, grad: np.ndarray, input: np.ndarray, kernel_size: Any, stride: Any,
+    padding: Any, dilation: Any, like_lax: bool, out: np.ndarray,
+) -> None:  # fmt: skip
+    """Windows overlap, so a task owns a stretch of `out` and visits all that touch it."""
+    if task == 0:
+        use_huge_pages(out)
+    p = _plan(input, grad.shape, kernel_size, stride, padding, dilation)
+    given, flat, segments, places = grad.reshape(-1), out.reshape(-1), p.segments, p.places
+    # Where the windows tile the image, each pixel is written once and needs no clearing.
+    tiles = spreads = len(p.taps) <= FEW_TAPS and not p.channels % lanes(input)
+    for axis in range(3):
+        tiles &= stride[axis] == kernel_size[axis] and dilation[axis] == 1 and not padding[2 * axis]
+        tiles &= grad.shape[axis + 1] * stride[axis] >= input.shape[axis + 1]
+    unit = p.source_size if len(input) >= 4 * n_tasks else p.channels
+    first, last = share(task, n_tasks, input.size // unit)
+    first, last, size = first * unit, last * unit, p.source_size
+    if not tiles:
+        flat[first:last] = 0
+    region, kind = (
+        for_images(first // size, -(-last // size), size, p.target_size),
+        integer_dtype(input),
+    )
+    offsets, winners = np.empty(len(p.taps), kind), np.empty(p.room, kind)
+    for number in range(p.regions.total):
+        count, windows = select(region, p.regions, number), region[3, FOLDED]
+        # lax's scatter starts from the window's first value, which beats NaN whatever it is.
+        rule = Rule(offsets, _list_offsets(offsets, p.taps, region, like_lax), like_lax, np.nan)
+        reach = np.int64(offsets.max()) + windows * p.step
+        for chunk in range(0, count, CHUNK):
+            list_positions(segments, region, chunk, min(CHUNK, count - chunk))
+            for i in range(min(CHUNK, count - chunk)):
+                corner, target = segments[i, 0], segments[i, 1]
+                if corner >= last or corner + reach <= first:
+                    continue
+                if spreads:
+                    segment = corner, target, windows
+                    _spread(out, grad, input, segment, p, rule, (first, last), not tiles)
+                    continue
+                _list_winners(winners, input, corner, p, windows, rule)
+                low = max(first - corner, 0)
+                for j in range(windows * p.channels):
+                    winner = np.int64(winners[places[j]])
+                    if np.uint64(winner - low) < np.uint64(last - corner - low):
+                        flat[np.uint64(corner + winner)] += given[np.uint64(target + j)]

@@ -156,14 +156,11 @@ max_pool3d.register_kernel("cpu", name="segments", when=_fits)(
     host_kernel("pooling.cpu:forward", _tasks, FLOATS, flat_batch=True)
 )
 max_pool3d.register_interface(jd.interfaces.Cost, _comparisons)
-for _op, _count, _gathers in (
-    (backward, _backward_tasks, False),
-    (tangent_of, lambda _, *others: _tasks(*others), True),
+for _op, _name, _count in (
+    (backward, "backward", _backward_tasks),
+    (tangent_of, "tangent", lambda _, *others: _tasks(*others)),
 ):
-    _kernel = host_kernel(
-        "pooling.cpu:derivative", _count, FLOATS, flat_batch=True,
-        specialize=lambda *_, gathers=_gathers: (gathers,),
-    )  # fmt: skip
+    _kernel = host_kernel(f"pooling.cpu:{_name}", _count, FLOATS, flat_batch=True)
     _op.register_kernel(
         "cpu", name="segments", when=lambda x, *rest: have_one_dtype(x, rest[0]) and _fits(*rest)
     )(_kernel)
