@@ -12,7 +12,7 @@ from jdispatch.errors import RegistrationError
 from jdispatch.registry import routes
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.origin import Origin
-from jdispatch.rewriting import patterns
+from jdispatch.rewriting import sketches
 from jdispatch.schema import Role, Schema, describe, message
 from jdispatch.schema.dims import Axis
 from jdispatch.schema.dtypes import DTYPES
@@ -69,7 +69,7 @@ def add_pattern(
         entry, definition, fn, origin, tuple(tensors), types, tuple(numbers), options, call
     )
     if not routes.is_shipped(origin):  # Those are traced when they are first needed.
-        patterns.check(pattern)
+        sketches.check(pattern)
     routes.add_pattern(pattern)
     return fn
 

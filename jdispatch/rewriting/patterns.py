@@ -12,23 +12,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
-from jdispatch.base import compat
-from jdispatch.errors import ArgumentError, RegistrationError, ShapeError
+from jdispatch.errors import ArgumentError, ShapeError
 from jdispatch.primitive import carrier
 from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.primitive.target import Target
 from jdispatch.registry import routes
 from jdispatch.registry.routes import Pattern
 from jdispatch.registry.table import Rule
-from jdispatch.rewriting import indexing, matching
-from jdispatch.rewriting.graph import Graph, Site, Value
+from jdispatch.rewriting import indexing, matching, sketches
+from jdispatch.rewriting.graph import Site, Value
 from jdispatch.rewriting.matching import Arrangement, Layout, Pairing
 from jdispatch.rewriting.routing import Plan, tracing_for, verdict
 from jdispatch.rewriting.scope import Scope
-from jdispatch.rewriting.splicing import either_p, flattened
-from jdispatch.schema import message
+from jdispatch.rewriting.sketches import Sketch
+from jdispatch.rewriting.splicing import either_p
 
 EARLY = "jdispatch_pattern"
 """The named scope of the calls that stand for patterns in a program yet to be differentiated."""
@@ -109,120 +107,6 @@ class _Unfit(Exception):
     """The operator can't take the arguments."""
 
 
-class _Sketch:
-    """A pattern's jaxpr, with how far from its result each kind of equation is."""
-
-    def __init__(self, graph: Graph, result: Value) -> None:
-        self.graph, self.result = graph, result
-        self.landmarks: set[tuple[str, int]] = set()
-        level, seen = {_producer(result, graph.scope.early)}, set[Site]()
-        for distance in itertools.count():
-            if not (sites := {site for site in level if site} - seen):
-                break
-            seen |= sites
-            self.landmarks |= {(indexing.kind(site), distance) for site in sites}
-            level = {_producer(x, graph.scope.early) for site in sites for x in site.operands}
-        self.size = len(seen)
-        self.kinds = {kind for kind, _ in self.landmarks}
-
-
-def _producer(value: Value, early: bool) -> Site | None:
-    """The equation that computes the elements of `value`; `None` for a number or an input."""
-    while (site := value.producer) and (operand := indexing.viewed(site, early)):
-        value = operand
-    return site if value.number is None else None
-
-
-def _graph(fn: Callable[..., Any], types: Sequence[Any], scope: Scope) -> Graph:
-    jaxpr = jax.make_jaxpr(fn)(*types)
-    jaxpr = jaxpr if scope.early else compat.without_hijax(jaxpr)
-    return Graph(flattened(jaxpr, early=scope.early, to_match=True), scope)
-
-
-@compat.cache
-def _traced(pattern: Pattern, types: tuple[Any, ...], attributes: Any, scope: Scope) -> _Sketch:
-    graph = _graph(functools.partial(pattern.run, dict(attributes)), types, scope)
-    return _Sketch(graph, graph.value(graph.jaxpr.jaxpr.outvars[0]))
-
-
-@compat.cache
-def _pulled_back(
-    pattern: Pattern, types: tuple[Any, ...], attributes: Any, maps: Any, scope: Scope
-) -> list[tuple[int, _Sketch]]:
-    """The gradient of each floating-point argument, whose `types` have the mapped axes.
-
-    The cotangent is one more argument. JAX adds each part of a gradient to what it has so far, so
-    there is a second form for the first argument, which starts from yet another.
-    """
-    fn = _mapped(functools.partial(pattern.run, dict(attributes)), maps)
-    moving = [index for index, x in enumerate(types) if np.issubdtype(x.dtype, np.floating)]
-
-    def gradients(*arrays: Any) -> list[Any]:
-        *arguments, cotangent, so_far = arrays
-        first = jax.vjp(lambda x: (fn(x, *arguments[1:]), x), arguments[0])[1]((cotangent, so_far))
-        return [*_pull_back(fn, moving, *arguments, cotangent), *first]
-
-    if 0 not in moving:
-        return []
-    graph = _graph(gradients, (*types, jax.eval_shape(fn, *types), types[0]), scope)
-    sketches = (_Sketch(graph, graph.value(var)) for var in graph.jaxpr.jaxpr.outvars)
-    return sorted(zip([*moving, 0], sketches), key=lambda pair: pair[0])
-
-
-def _mapped(fn: Any, maps: Sequence[tuple[int, tuple[int | None, ...]]]) -> Callable[..., Any]:
-    for size, axes in reversed(maps):
-        fn = jax.vmap(fn, axes, axis_size=size)
-    return fn
-
-
-def _pull_back(fn: Callable[..., Any], moving: Sequence[int], *arrays: Any) -> Sequence[Any]:
-    *arguments, cotangent = arrays
-
-    def of_moving(*values: Any) -> Any:
-        given = dict(zip(moving, values))
-        return fn(*(given.get(index, x) for index, x in enumerate(arguments)))
-
-    result, pull = jax.vjp(of_moving, *(arguments[index] for index in moving))
-    return pull(jax.numpy.broadcast_to(cotangent, result.shape))
-
-
-def _stand_ins(pattern: Pattern) -> dict[str, float]:
-    """For each number to be read off the program, one that no code would have of its own."""
-    return {name: 0.3713 + 0.0411 * index for index, name in enumerate(pattern.numbers)}
-
-
-@functools.lru_cache(1024)
-def _example(pattern: Pattern, scope: Scope, is_x64: bool) -> _Sketch:
-    """It only says where to look, so it may outlive the traces that JAX caches."""
-    options = next(iter(pattern.options_for(pattern.example)), {})
-    return _traced(
-        pattern, pattern.example, (*options.items(), *_stand_ins(pattern).items()), scope
-    )
-
-
-def check(pattern: Pattern) -> None:
-    """Raises unless the pattern could ever be found."""
-    sketch = _example(pattern, Scope(Target("cpu")), jax.enable_x64.value)
-    jaxpr = sketch.graph.jaxpr.jaxpr
-    atoms = [atom for eqn in jaxpr.eqns for atom in eqn.invars]
-    numbers = [atom for atom in atoms if type(atom) is Literal]
-    text = None
-    if len(jaxpr.outvars) != 1 or not sketch.size:
-        text = "a pattern computes one array from its arguments"
-    for name, var in zip(pattern.tensors, jaxpr.invars):
-        if not any(atom is var for atom in atoms):
-            text = f"the pattern does not use `{name}`"
-    for name, number in _stand_ins(pattern).items():
-        if not any(_is_stand_in(sketch.graph.value(atom), number) for atom in numbers):
-            text = f"`{name}` does not appear in the pattern as it is, so `options` must list it"
-    if text:
-        raise RegistrationError(message(pattern.definition.schema, text))
-
-
-def _is_stand_in(value: Value, number: float) -> bool:
-    return isinstance(value.number, float) and value.number == float(value.dtype.type(number))
-
-
 class _Search:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.scope = plan, plan.graph.scope
@@ -235,9 +119,9 @@ class _Search:
             self._reach.setdefault((indexing.kind(site), 0), set()).add(site)
 
     def run(self, patterns: Sequence[Pattern]) -> None:
-        tries: dict[Site, list[tuple[Pattern, _Sketch]]] = {}
+        tries: dict[Site, list[tuple[Pattern, Sketch]]] = {}
         for pattern in patterns:
-            sketch = _example(pattern, self.plain, jax.enable_x64.value)
+            sketch = sketches.example(pattern, self.plain, jax.enable_x64.value)
             for site in self._candidates(sketch):
                 tries.setdefault(site, []).append((pattern, sketch))
         # From the end and the largest first, so that no pattern takes a part of a larger one.
@@ -247,7 +131,7 @@ class _Search:
                     with tracing_for(site):
                         any(map(self._take, self._found(pattern, sketch, site)))
 
-    def _candidates(self, sketch: _Sketch) -> set[Site]:
+    def _candidates(self, sketch: Sketch) -> set[Site]:
         if not all((kind, 0) in self._reach for kind in sketch.kinds):
             return set()
         rarest = sorted(sketch.landmarks, key=lambda mark: (len(self._reach[mark[0], 0]), mark))
@@ -272,7 +156,7 @@ class _Search:
             self._readers[site] = found
         return set().union(*(self._readers[site] for site in sites))
 
-    def _found(self, pattern: Pattern, sketch: _Sketch, site: Site) -> Iterator[_Found]:
+    def _found(self, pattern: Pattern, sketch: Sketch, site: Site) -> Iterator[_Found]:
         for root in map(_outermost, site.results):
             for loose in itertools.islice(
                 matching.unify(sketch.graph, sketch.result, root, strict=False), _TRIES
@@ -297,7 +181,7 @@ class _Search:
         for options in pattern.options_for(types, wanted):
             attributes = {**options, **numbers}
             try:
-                sketch = _traced(pattern, types, tuple(attributes.items()), self.plain)
+                sketch = sketches.traced(pattern, types, tuple(attributes.items()), self.plain)
             except (TypeError, ValueError, IndexError):  # The code does not take such arguments.
                 continue
             if sketch.result.shape != wanted.shape:
@@ -349,13 +233,13 @@ class _Search:
             return {}
         known = {index: layout.whole for index, layout in enumerate(found.layouts)}
         types, attributes = _types(known), tuple(found.attributes.items())
-        sketches = _pulled_back(found.pattern, types, attributes, found.maps, self.plain)
+        forms = sketches.pulled_back(found.pattern, types, attributes, found.maps, self.plain)
         near, level = set(found.sites), set(found.sites)
-        for _ in range(max((d for _, each in sketches for _, d in each.landmarks), default=0)):
+        for _ in range(max((d for _, each in forms for _, d in each.landmarks), default=0)):
             near |= (level := self._next(level) - near)
         gradients: dict[int, Arrangement] = {}
         cotangent = len(types)
-        for index, sketch in sketches:
+        for index, sketch in forms:
             sites = sorted(self._candidates(sketch) & near, key=_index)
             each = (
                 arrangement
@@ -390,22 +274,28 @@ def _numbers(pattern: Pattern, loose: Pairing) -> dict[str, float] | None:
     """What the program has in place of each stand-in."""
     found = {
         name: theirs.number
-        for name, number in _stand_ins(pattern).items()
+        for name, number in sketches.stand_ins(pattern).items()
         for ours, theirs in loose.numbers
-        if _is_stand_in(ours, number) and isinstance(theirs.number, float)
+        if sketches.is_stand_in(ours, number) and isinstance(theirs.number, float)
     }
     return found if len(found) == len(pattern.numbers) else None
 
 
 def _forward(found: _Found, match: Match) -> dict[Value, Any]:
-    fn, result = _mapped(functools.partial(found.call, match), found.maps), found.arrangement.result
+    fn, result = (
+        sketches.mapped(functools.partial(found.call, match), found.maps),
+        found.arrangement.result,
+    )
     return {result.value: result.restored(fn(*(layout.array for layout in found.layouts)))}
 
 
 def _backward(found: _Found, match: Match, wanted: Mapping[int, Arrangement]) -> dict[Value, Any]:
-    fn, count = _mapped(functools.partial(found.call, match), found.maps), len(found.layouts)
+    fn, count = (
+        sketches.mapped(functools.partial(found.call, match), found.maps),
+        len(found.layouts),
+    )
     layouts = [*found.layouts, next(iter(wanted.values())).arguments[count]]
-    pulled = _pull_back(fn, list(wanted), *(layout.array for layout in layouts))
+    pulled = sketches.pull_back(fn, list(wanted), *(layout.array for layout in layouts))
     replaced = {}
     for gradient, array in zip(wanted.values(), pulled):
         so_far = gradient.arguments.get(count + 1)
