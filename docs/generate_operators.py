@@ -44,9 +44,8 @@ kernels are chosen at the sizes where they are faster. It has derivatives and a 
 over its batch axes. [Operator speed](operator-speed.md) has the figures.
 
 The CPU kernels of `linalg` take 16 or more float32 or float64 matrices of up to 8 rows and
-columns. That limit is 6 for `eigh` and `svd`, and 16 for `triangular_solve`. `jd.accelerate` leaves
-`qr`, eigenvectors and singular vectors to LAPACK, whose signs a program could see, so call those by
-name.
+columns. That limit is 6 for `eigh` and `svd`. `jd.accelerate` leaves `qr`, eigenvectors and
+singular vectors to LAPACK, whose signs a program could see, so call those by name.
 
 A *composite* has no kernels of its own. It calls other operators, such as `sort_rows`, and
 `jd.explain` shows which. Those are the ones to [pin](choosing.md). The GPU kernels `pallas` and

@@ -28,7 +28,7 @@ _add("array.unique.patterns", "sort+cumsum+scatter-add")
 # linalg
 _add("linalg.orthogonal.routes", "eigh", "svd")
 _add("linalg.products.routes", "dot_general")
-_add("linalg.solving.routes", "cholesky")
+_add("linalg.solving.routes", "cholesky", "triangular_solve")
 
 # random
 _add("random.gamma.routes", "random_gamma", "random_poisson")

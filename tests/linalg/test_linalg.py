@@ -165,6 +165,14 @@ def test_derivatives_agree_with_jnp(name, plain, arguments):
 ROUTED = {
     "product": (lambda a: jnp.einsum("bij,bik->bkj", a, RIGHT), "matmul"),
     "cholesky": (lambda a: jax.lax.linalg.cholesky(a, symmetrize_input=False), "cholesky"),
+    "from the right": (
+        lambda a: jax.lax.linalg.triangular_solve(a, RIGHT.mT, lower=True, unit_diagonal=True),
+        "triangular_solve",
+    ),
+    "transposed": (
+        lambda a: jax.scipy.linalg.solve_triangular(a, RIGHT, trans="T"),
+        "triangular_solve",
+    ),
     "eigenvalues": (lambda a: jnp.linalg.eigvalsh(a, "U", symmetrize_input=False), "eigh"),
     "singular values": (jnp.linalg.svdvals, "svd"),
     "vectors keep their signs": (lambda a: [f(a) for f in (jnp.linalg.eigh, jnp.linalg.svd)], ""),

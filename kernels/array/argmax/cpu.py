@@ -73,7 +73,7 @@ def _of_row(x: Array, start: int, n: int, flip: Any) -> int:
         best, at = simd.bitcast(splat(flip, -1), x), 0  # NaN, which equals nothing.
     else:
         greatest = splat(x, simd.max_lane(best))
-        best, at = greatest, np.int64(simd.min_lane(where(best == greatest, steps, n)))
+        best, at = greatest, int(simd.min_lane(where(best == greatest, steps, n)))
     while True:
         vector = _flipped(x, load_first(x, start + at, n - at, first), flip)
         matches = simd.mask_bits((vector == best) | (vector != vector))

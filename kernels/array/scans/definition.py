@@ -105,7 +105,7 @@ def _(tangents: tuple[Array], output: Array, x: Array, reverse: bool) -> Array:
 @cumprod_columns.register_vjp
 def _(cotangent: Array, output: Array, x: Array, reverse: bool) -> tuple[Array]:
     def gradient(x: Array, y: Array, dy: Array) -> Array:
-        return before(y, 1) * recurrence_columns_backward(x, y, dy).db
+        return before(y, 1) * recurrence_columns_backward(x, y, dy)[1]
 
     return (_downwards(gradient, reverse, x, output, cotangent),)
 
@@ -204,7 +204,7 @@ def _(tangents: tuple[Array], output: Array, x: Array, reverse: bool) -> Array:
 def _(cotangent: Array, output: Array, x: Array, reverse: bool) -> tuple[Array]:
     def gradient(x: Array, dy: Array) -> Array:
         decay, weight, total = _softmax_so_far(x)
-        return weight * recurrence_columns_backward(decay, total, dy / total).db
+        return weight * recurrence_columns_backward(decay, total, dy / total)[1]
 
     return (_downwards(gradient, reverse, x, cotangent),)
 

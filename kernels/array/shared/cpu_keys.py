@@ -18,11 +18,11 @@ BLOCK_VECTORS = 4
 # Vectors to spare after a row of keys: for its padding, and to align each part of a quicksort.
 SLACK = 80
 # Numba would compile a helper once more for each argument that is a plain literal.
-ZERO = np.int64(0)
+ZERO: Any = np.int64(0)
 
 
 @jd.numba_helper(inline=True)
-def last_key(like: Array) -> int:
+def last_key(like: Array) -> Any:
     """The greatest key, which stands for NaN and pads a row."""
     return np.int64(simd.highest(simd.integer_dtype(like)))
 

@@ -1,5 +1,7 @@
 """The CPU kernel of `top_k`, which sorts only the few elements that pass a threshold."""
 
+from typing import Any
+
 import numpy as np
 
 import jdispatch as jd
@@ -30,7 +32,7 @@ def top_k(task: int, n_tasks: int, x: Array, k: int, values: Array, indices: Arr
 
 
 @jd.numba_helper
-def _floor(x: Array, start: int, n: int, k: int, groups: int, maxima: Array) -> int:
+def _floor(x: Array, start: int, n: int, k: int, groups: int, maxima: Array) -> Any:
     """A key that at least `k` of the row reach, and seldom many more.
 
     It is the k-th greatest of the maxima of interleaved groups, so sorted rows are no worse.

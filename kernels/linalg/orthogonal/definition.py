@@ -101,7 +101,7 @@ register_lanes(svd, cpu.svd, flops=40, largest=6)
 
 
 @svd.register_jvp
-def _(tangents: tuple[Array], output: tuple[Array, ...], a: Array) -> tuple[Array, ...]:
+def _(tangents: tuple[Array], output: tuple[Array, Array, Array], a: Array) -> tuple[Array, ...]:
     def turned(u: Array, s: Array, moved: Array, inside: Array) -> Array:
         """The tangent of one side's vectors. `moved` is `da` times the other side's."""
         scaled, row = inside * s[..., None, :], s[..., None, :]

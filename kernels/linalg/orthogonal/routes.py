@@ -24,11 +24,11 @@ def _(a: Array, *, lower: bool, subset_by_index: Any, algorithm: Any, site: Any,
     vectors, values = site.results
     if vectors.is_used or not _is_plain(a, subset_by_index, algorithm):
         return NotImplemented
-    return {values: eigh(jnp.where(jnp.tri(a.shape[-1], dtype=bool) == lower, a, a.mT)).values}
+    return {values: eigh(jnp.where(jnp.tri(a.shape[-1], dtype=bool) == lower, a, a.mT))[0]}
 
 
 @jd.route("svd", platform="cpu")
 def _(a: Array, *, compute_uv: bool, subset_by_index: Any, algorithm: Any, **_: Any) -> Any:
     if compute_uv or not _is_plain(a, subset_by_index, algorithm):
         return NotImplemented
-    return [svd(a).s]
+    return [svd(a)[1]]

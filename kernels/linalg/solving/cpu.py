@@ -43,6 +43,17 @@ def inv(a: Array) -> Array:
     return _solved(rows, identity(len(rows), len(rows), rows[0][0]))
 
 
+def triangular_solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
+    triangle, x = entries(a), entries(b)
+    order = range(len(x)) if lower else range(len(x) - 1, -1, -1)
+    for done, i in enumerate(order):
+        for j in order[:done]:
+            x[i] = minus(x[i], triangle[i][j], x[j])
+        if not unit_diagonal:
+            x[i] = [lax.div(entry, triangle[i][i]) for entry in x[i]]
+    return packed(x)
+
+
 def det(a: Array) -> Array:
     rows, is_odd = _eliminated(entries(a))
     # Exponents are summed apart, so that no partial product overflows.

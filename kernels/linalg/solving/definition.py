@@ -75,10 +75,6 @@ def cholesky(a: Array) -> Array:
 register_lanes(cholesky, cpu.cholesky, flops=1)
 
 
-def _substituted(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
-    return jax.scipy.linalg.solve_triangular(a, b, lower=lower, unit_diagonal=unit_diagonal)
-
-
 @jd.op(
     "linalg::triangular_solve(Float<*b n n> a, Float<*b n k> b, *, bool lower=False,"
     " bool unit_diagonal=False) -> Float<*b n k>",
@@ -88,7 +84,7 @@ def triangular_solve(
     a: Array, b: Array, *, lower: bool = False, unit_diagonal: bool = False
 ) -> Array:
     """`solve` with the upper or `lower` triangle of `a`, as `jax.scipy.linalg.solve_triangular`."""
-    return _substituted(a, b, lower=lower, unit_diagonal=unit_diagonal)
+    return jax.scipy.linalg.solve_triangular(a, b, lower=lower, unit_diagonal=unit_diagonal)
 
 
-register_lanes(triangular_solve, _substituted, flops=1, largest=16)
+register_lanes(triangular_solve, cpu.triangular_solve, flops=1)

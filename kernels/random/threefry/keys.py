@@ -23,7 +23,7 @@ def split(data: Array, shape: tuple[int, ...]) -> Array:
     return words.reshape(*data.shape[:-1], *shape, 2)
 
 
-def fold_in(data: Array, number: Array) -> Array:
+def fold_in(data: Array, number: Any) -> Array:
     shape = jnp.broadcast_shapes(data.shape[:-1], number.shape)
     start = jnp.broadcast_to(number.astype(jnp.uint32), shape)
     return threefry(jnp.broadcast_to(data, (*shape, 2)), start, 1)[..., 0, :]
