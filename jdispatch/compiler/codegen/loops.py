@@ -75,8 +75,10 @@ def fill(target: Memory, source: Array) -> None:
     ]
     for box in itertools.product(*map(itertools.pairwise, edges)):
         shape, axes = tuple(b - a for a, b in box), [Along(n, a) for n, (a, _) in enumerate(box)]
-        parts = (x.view(shape, axes) if seams else x for x in (target, source))
-        for_pieces(code, shape, piece(shape, budget, code.width), functools.partial(_copy, *parts))
+        place, part = (x.view(shape, axes) if seams else x for x in (target, source))
+        for_pieces(
+            code, shape, piece(shape, budget, code.width), functools.partial(_copy, place, part)
+        )
 
 
 def _copy(target: Any, source: Array, index: Index) -> None:
