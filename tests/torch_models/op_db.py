@@ -77,8 +77,7 @@ def in_pytorch(model, moving):
 
 
 def numbers(tensor):
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def compare(name, model, program):

@@ -41,10 +41,10 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     try:
         return tensor.numpy()
     except (RuntimeError, TypeError):
-        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    dtype = to_dtype(tensor.dtype)
+        dtype = to_dtype(tensor.dtype)
     if dtype.isbuiltin == 1:
-        return tensor.numpy()
+        return tensor.numpy(force=True)
+    tensor = tensor.detach().cpu().resolve_neg()
     return tensor.view(to_torch_dtype(f"i{dtype.itemsize}")).numpy().view(dtype)
 
 
