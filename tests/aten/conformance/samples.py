@@ -25,7 +25,8 @@ _OTHER_NAMES = {
     "cholesky", "det", "eigvalsh", "erfcx", "i0e", "i1", "i1e", "inv", "log_ndtr", "ndtri", "qr",
     "slogdet", "solve", "solve_triangular", "svdvals",
 }  # fmt: skip
-# Other operators under our names, and repeats. Circular padding only slices memory that it has yet to fill.
+# Other operators under our names, and repeats. Circular padding only slices memory that it has
+# yet to fill.
 _NOT_OURS = (
     "masked.", "sparse.", "linalg.diagonal", "bmm.triton", "nn.functional.pad.circular",
     "special.polygamma", "polygamma.polygamma_n_1", "polygamma.polygamma_n_2",
