@@ -158,15 +158,16 @@ def suits_winograd(c: Convolution) -> bool:
     )
 
 
-def forward_tasks(c: Convolution, for_each_core: int = 2) -> int:
-    """A power of two, which divides evenly among the usual numbers of cores."""
-    cores = os.cpu_count() or 1  # Each task packs weights of its own, so there are few.
-    if c.is_lanewise:
-        count = task_count(c.products // 2, min(c.pixels * c.filters // 1024, 4 * cores))
-    else:
-        work = 2 * c.products + 32 * c.pixels * (c.channels + c.filters)
-        count = task_count(work, for_each_core * cores, grain=1 << 21)
-    return 1 << count.bit_length() - 1
+def forward_tasks(c: Convolution, for_each_core: int = 1) -> int:
+    """A power of two, which divides evenly among the usual numbers of cores.
+
+    There are few. Each packs weights of its own, and with one for each core, a core finds the
+    pixels that it wrote in the layer before in its own cache. Only long calls are cut finer.
+    """
+    work = 2 * c.products + 32 * c.pixels * (c.channels + c.filters)
+    work, grain = (16 * c.products, 1 << 20) if c.is_lanewise else (work, 1 << 21)
+    most = (4 if work >= 1 << 28 else for_each_core) * (os.cpu_count() or 1)
+    return 1 << task_count(work, most, grain=grain).bit_length() - 1
 
 
 def direct_method(c: Convolution) -> str:
