@@ -1,6 +1,7 @@
 """The GPU kernels are right in Pallas's interpreter, lower for CUDA, and run only when asked."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,14 @@ pytest.importorskip("jax.experimental.pallas.mosaic_gpu", reason="it needs absl-
 
 # Public only from JAX 0.12 on.
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
+from jax.experimental.mosaic.gpu import core as mosaic
 
 from jdispatch_kernels.array.recurrence import definition, gpu
 from jdispatch_kernels.array.top_k.gpu import top_k_positions
+from jdispatch_kernels.nn.cross_entropy.gpu import summarize
 
 array = jd.ops.array
-MATRICES = np.random.default_rng(0).uniform(-1, 1, (3, 2, 33, 3)).astype(np.float32)
+MATRICES = np.random.default_rng(0).uniform(-1, 1, (3, 2, 33, 65)).astype(np.float32)
 CALLS = {
     "top_k": (functools.partial(array.top_k, k=5), [awkward_rows("float32", 5000)]),
     "recurrence_columns": (array.recurrence_columns, MATRICES[:2]),
@@ -40,6 +43,42 @@ def test_recurrence_and_its_gradients_in_the_interpreter():
     with force_gpu_interpret_mode():
         actual = (gpu.recurrence(a, b), *definition._pallas_backward(a, h, dh))
     np.testing.assert_allclose(actual, (h, *pull_back(dh)), atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 1), (2, 2, 256)], ids=["few columns", "whole blocks"])
+def test_other_layouts_of_a_recurrence_in_the_interpreter(shape):
+    a, b = np.random.default_rng(0).uniform(-1, 1, (2, *shape)).astype(np.float32)
+    expected = b.copy()
+    for t in range(1, shape[1]):
+        expected[:, t] += a[:, t] * expected[:, t - 1]
+    with force_gpu_interpret_mode():
+        np.testing.assert_allclose(gpu.recurrence(a, b), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "blocks"),
+    [
+        (lambda x: top_k_positions(x, 2), (70_000, 128), 70_000),
+        (summarize, (70_000, 128), 70_000),
+        (lambda x: gpu.recurrence(x, x), (70_000, 2, 128), 70_000),
+        (lambda x: gpu.recurrence(x, x), (70_000, 2, 1), 547),
+        (lambda x: gpu.recurrence(x, x), (70_000, 1), 1),
+    ],
+    ids=["top_k", "cross_entropy", "matrices", "last axis", "one sequence"],
+)
+def test_blocks_lie_along_cudas_long_axis_with_little_padding(kernel, shape, blocks, monkeypatch):
+    launches, lower = [], mosaic._lower_as_gpu_kernel
+
+    def noting(body, grid, *args, in_shapes, **kwargs):
+        launches.append((grid, math.prod(in_shapes[0].shape)))
+        return lower(body, grid, *args, in_shapes=in_shapes, **kwargs)
+
+    monkeypatch.setattr(mosaic, "_lower_as_gpu_kernel", noting)
+    x = jax.ShapeDtypeStruct(shape, jnp.float32)
+    jax.jit(kernel).trace(x).lower(lowering_platforms=("cuda",))
+    [(grid, size)] = launches
+    assert grid == (blocks, 1, 1)
+    assert size < 1.01 * x.size
 
 
 @pytest.mark.parametrize("name", CALLS)

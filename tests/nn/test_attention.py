@@ -268,3 +268,10 @@ def test_cudnn_is_opt_in_and_lowers_for_cuda(monkeypatch):
     for run, calls in ((jax.jit(fn), False), (using("cudnn", fn), True)):
         text = run.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
         assert ("fmhaScaleBiasSoftmaxBackward" in text) == calls
+
+    one = jnp.zeros((2, 1, 4, 64), jnp.bfloat16)
+    for_cuda = functools.partial(jd.explain, nn.attention, platform="cuda")
+    with jd.use_kernel(nn.attention, "cudnn"):
+        assert for_cuda(one, *args[2:]).calls[0].kernel == "cudnn"
+        with pytest.raises(jd.KernelNotFoundError):  # cuDNN refuses one query with one key.
+            jax.jit(nn.attention).trace(one, one, one).lower(lowering_platforms=("cuda",))

@@ -130,6 +130,7 @@ def _suits_cudnn(query: Any, key: Any, value: Any, bias: Any, mask: Any, **optio
         and mask is None
         and not options.get("bias_keys")
         and _products(query, key) > 0
+        and (t, s) != (1, 1)
         and h % 8 == 0
         and h <= 128
         and (bias is None or t % 2 == s % 2 == 0)
