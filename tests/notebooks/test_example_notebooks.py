@@ -35,3 +35,13 @@ def test_making_it_fast(jupyter_home):
     assert "failed its checks:\n  kernel `counting`" in failure
     assert ": 8 passed\n" in rest and "\nTrue\n" in rest and "3 of 3 operator calls timed" in rest
     assert "image/png" in outputs[-1].data
+
+
+def test_accelerating_diffrax(jupyter_home):
+    for library in ("numba", "matplotlib", "diffrax"):
+        pytest.importorskip(library)
+    outputs = run("accelerate_diffrax.ipynb", jupyter_home)
+    text = text_of(outputs)
+    for part in ("would replace:", "by compiled code", "the results agree: True"):
+        assert part in text
+    assert "image/png" in outputs[-1].data
