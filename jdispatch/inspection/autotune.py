@@ -30,7 +30,7 @@ from jdispatch.inspection.program import (
 )
 from jdispatch.inspection.recording import Recorded, distinct, record
 from jdispatch.inspection.timing import is_clearly_faster, race
-from jdispatch.registry import selection, tuning
+from jdispatch.registry import contexts, selection, tuning
 from jdispatch.registry.kernel import CATCH_ALL
 
 _QUIET_SECONDS = 2.0
@@ -181,7 +181,7 @@ def _tune(call: Recorded, rtol: float | None, atol: float | None) -> TunedCall:
         return dataclasses.replace(_row(site), reason=reason, rejected=checked.failed)
     rivals = {}
     for name in checked.passed:
-        with use_kernel(operator, name):
+        with use_kernel(operator, name), contexts.racing(True):
             program = subject.compiled.lower(*operands).compile()
         rivals[name] = functools.partial(program, *operands)
     times = race(rivals)

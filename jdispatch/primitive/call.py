@@ -33,6 +33,7 @@ _FLAGS = (
     jax.numpy_rank_promotion,
     compat.explicit_x64_dtypes,
     contexts.interpreting,
+    contexts.racing,
 )
 # JAX passes an equation's parameters by keyword to functions that have these of their own.
 _RESERVED = frozenset({

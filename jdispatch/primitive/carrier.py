@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 from jdispatch.base import compat
 from jdispatch.primitive.call import Call, Settings
 from jdispatch.primitive.target import Target
+from jdispatch.registry import contexts
 from jdispatch.registry.kernel import CATCH_ALL
 
 
@@ -29,7 +30,8 @@ class Mark:
     @classmethod
     def of(cls, call: Call) -> "Mark | None":
         """The mark for an operator's own JAX code. Pinning the catch-all asks for plain XLA."""
-        return None if call.pin == CATCH_ALL else cls(call.settings, call.entry.name)
+        is_plain = call.pin == CATCH_ALL and not contexts.racing.value
+        return None if is_plain else cls(call.settings, call.entry.name)
 
 
 class Pass(Protocol):

@@ -18,6 +18,9 @@ poison = jax.make_user_context(False)
 interpreting = jax.make_user_context(False)
 """Whether Numba kernels run as Python."""
 
+racing = jax.make_user_context(False)
+"""Whether a pinned catch-all is rewritten and compiled, as it is when it is chosen."""
+
 inspecting = jax.make_user_context(False)
 """Whether the trace is made to be read, so that every operator call must stay in it."""
 

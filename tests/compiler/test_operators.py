@@ -200,6 +200,19 @@ def test_a_compiled_kernel_runs_where_it_can_and_is_passed_over_elsewhere(ns):
     jd.opcheck(op, (START, 3))
 
 
+def test_autotune_times_the_catch_all_as_it_would_run(swing, monkeypatch):
+    swing.register_kernel("cpu", name="rival")(lambda rate, y: pendulum(rate, y))
+    raced = {}
+
+    def race(rivals):
+        raced.update({name: call.func.as_text() for name, call in rivals.items()})
+        return {name: [1.0] * 9 for name in rivals}
+
+    monkeypatch.setattr("jdispatch.inspection.autotune.race", race)
+    jd.autotune(swing, RATE, START)
+    assert "jdispatch_compiled" in raced["default"] and "jdispatch_compiled" not in raced["rival"]
+
+
 def test_a_compiled_kernel_s_mistakes_are_named(swing):
     with pytest.raises(jd.RegistrationError, match="a function that JAX can trace"):
         jd.compiled_kernel(3)

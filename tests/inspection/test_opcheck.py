@@ -64,7 +64,7 @@ def test_a_sound_operator_passes_and_the_report_says_what_was_skipped(ns):
         (lambda x: jnp.sin(x) * 1.001, "against `default`"),
         (lambda x: jnp.sin(x).at[2, 4].set(0), "at [2, 4]"),
         (lambda x: jnp.sin(x)[0], "returned float32[5]"),
-        (jd.numpy_kernel(lambda x: np.sin(x, dtype=np.float64)), "float64"),
+        (jd.numpy_kernel(lambda x: np.sin(x).astype(np.int32)), "int32"),
         (jd.numpy_kernel(lambda x: 1 // 0), "ZeroDivisionError"),
         (
             jd.numpy_kernel(lambda x, out: np.copyto(out[1:], np.sin(x[1:])), zeroed=False),

@@ -46,6 +46,7 @@ class Notebook:
         reply = self.client.execute_interactive(self.source(cell), output_hook=collect, timeout=900)
         for page in reply["content"].get("payload", ()):
             outputs.stdout += without_colour(page["data"]["text/plain"])
+        outputs.stderr = re.sub(r"jdispatch: compiling .*\n", "", outputs.stderr)
         self.count = reply["content"]["execution_count"]
         return outputs
 

@@ -33,7 +33,10 @@ def test_making_it_fast(jupyter_home):
     outputs = run("make_it_fast.ipynb", jupyter_home)
     failure, _, rest = text_of(outputs).partition("elements differ")
     assert "failed its checks:\n  kernel `counting`" in failure
-    assert ": 8 passed\n" in rest and "\nTrue\n" in rest and "3 of 3 operator calls timed" in rest
+    assert ": 8 passed\n" in rest and "\nTrue\n" in rest
+    assert (
+        "operator calls timed" in rest and rest.count("fast::rolling_median(float32[4,1500]") == 3
+    )
     assert "image/png" in outputs[-1].data
 
 

@@ -29,6 +29,7 @@ from jdispatch.primitive.call import CALL
 from jdispatch.primitive.expansion import kernel_call
 from jdispatch.primitive.template import Template
 from jdispatch.registry import contexts, selection
+from jdispatch.registry.kernel import CATCH_ALL
 from jdispatch.registry.traits import SideEffect
 from jdispatch.schema import describe
 
@@ -109,7 +110,7 @@ def _subject(
 
 
 def _check_all(subject: Subject, outcomes: Outcomes) -> None:
-    table, batch, pin = subject.table, None, None
+    table, batch, chosen, pin = subject.table, None, None, None
     with outcomes.noting("declared types"):
         jaxpr = jax.make_jaxpr(subject.run)(*subject.originals)
     if outcomes.failed:
@@ -119,7 +120,7 @@ def _check_all(subject: Subject, outcomes: Outcomes) -> None:
         call, types = eqn.params[CALL], tuple(var.aval for var in eqn.invars)
         seen = kernel_call(call, types, compat.lowering_platform(device_of(subject.originals)))
         batch, choice = infer(call, types).batch, selection.choose(table, seen, call.pin)
-        if choice.kernel is None:
+        if (chosen := choice.kernel) is None:
             able = (k.name for k in table.kernels.values() if not selection.refusal(k, seen))
             pin = next(able, None) or choice.require().name
         outcomes.run(*Kernels(subject, seen).checks())
@@ -133,10 +134,17 @@ def _check_all(subject: Subject, outcomes: Outcomes) -> None:
         why = "a kernel failed" if outcomes.failed else "it has side effects"
         outcomes.skipped.update({name: why for name, _ in rest})
         return
-    with use_kernel(subject.operator, pin) if pin else contextlib.nullcontext():
+    with _pinned(subject, pin):
         outcomes.run(*rest)
-        with outcomes.noting("operators that it calls"):
-            outcomes.run(*_callee_checks(subject))
+    # The pin leaves out the operators that the catch-all's primitives would be routed to.
+    if table.reference and chosen and (chosen.is_foreign or chosen is table.reference):
+        pin = CATCH_ALL
+    with _pinned(subject, pin), outcomes.noting("operators that it calls"):
+        outcomes.run(*_callee_checks(subject))
+
+
+def _pinned(subject: Subject, kernel: str | None) -> Any:
+    return use_kernel(subject.operator, kernel) if kernel else contextlib.nullcontext()
 
 
 def _check_eager(subject: Subject) -> None:
