@@ -267,7 +267,15 @@ def pack_cyclic(
     never_inline()
     lowest, count, channel = channels
     channel %= count
-    for lane in range(PANEL):
+    start, goes_round = (lowest + channel) * steps[1], channel + PANEL > count
+    if steps[1] == 1 and not goes_round:
         for row in range(rows):
-            packed[at + row * PANEL + lane] = source[row * steps[0] + (lowest + channel) * steps[1]]
-        channel = 0 if channel + 1 == count else channel + 1
+            copy_row(packed, at + row * PANEL, source, start + row * steps[0], PANEL)
+    elif steps[0] == 1 and not goes_round:
+        transpose((packed, at, PANEL), (source, start, steps[1]), PANEL, rows)
+    else:
+        for lane in range(PANEL):
+            for row in range(rows):
+                packed[at + row * PANEL + lane] = source[start + row * steps[0]]
+            channel = 0 if channel + 1 == count else channel + 1
+            start = (lowest + channel) * steps[1]

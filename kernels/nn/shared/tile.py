@@ -21,7 +21,7 @@ from jdispatch.simd import (
     store_first,
 )
 
-from .epilogue import finish_vector
+from .epilogue import activate_six, fma_six
 
 ROWS = 6
 # The widths of tiles. In float32 the widest fills 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
@@ -50,11 +50,16 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
             store(array, at, value)
 
     @jd.numba_helper(inline=True, borrows=True)
-    def finished(y: Any, at: int, count: int, maps: Any, ending: Any) -> Any:
-        (a, b, c, d), (_, residual, activation) = maps, ending
-        if residual.size:
-            b = b + row(residual, at, count)
-        return finish_vector(y, (a, b, c, d), activation)
+    def plus(s: Any, array: np.ndarray, at: Any, count: int) -> Any:
+        return (
+            s[0] + row(array, at[0], count), s[1] + row(array, at[1], count),
+            s[2] + row(array, at[2], count), s[3] + row(array, at[3], count),
+            s[4] + row(array, at[4], count), s[5] + row(array, at[5], count),
+        )  # fmt: skip
+
+    @jd.numba_helper(inline=True, borrows=True)
+    def mapped(sums: Any, maps: np.ndarray, at: int) -> Any:
+        return fma_six(sums, load(maps, at, width), load(maps, at + PANEL, width))
 
     factor = row if lanewise else number
 
@@ -95,26 +100,21 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
                 s4 = fma(factor(x, a4 + left, count), w, s4)
                 s5 = fma(factor(x, a5 + left, count), w, s5)
                 left, right = left + a[2], right + b[2]
+        sums = s0, s1, s2, s3, s4, s5
+        at = origin + t0, origin + t1, origin + t2, origin + t3, origin + t4, origin + t5
         if add:
-            s0, s1 = s0 + row(target, origin + t0, count), s1 + row(target, origin + t1, count)
-            s2, s3 = s2 + row(target, origin + t2, count), s3 + row(target, origin + t3, count)
-            s4, s5 = s4 + row(target, origin + t4, count), s5 + row(target, origin + t5, count)
+            sums = plus(sums, target, at, count)
         if ending is not None and maps_at >= 0:
-            maps = (
-                load(b[0], maps_at, width), load(b[0], maps_at + PANEL, width),
-                load(b[0], maps_at + 2 * PANEL, width), load(b[0], maps_at + 3 * PANEL, width),
-            )  # fmt: skip
-            s0 = finished(s0, origin + t0, count, maps, ending)
-            s1 = finished(s1, origin + t1, count, maps, ending)
-            s2 = finished(s2, origin + t2, count, maps, ending)
-            s3 = finished(s3, origin + t3, count, maps, ending)
-            s4 = finished(s4, origin + t4, count, maps, ending)
-            s5 = finished(s5, origin + t5, count, maps, ending)
-        write(target, origin + t0, count, s0)
-        write(target, origin + t1, count, s1)
-        write(target, origin + t2, count, s2)
-        write(target, origin + t3, count, s3)
-        write(target, origin + t4, count, s4)
-        write(target, origin + t5, count, s5)
+            _, residual, activation = ending
+            sums = mapped(sums, b[0], maps_at)
+            if residual.size:
+                sums = plus(sums, residual, at, count)
+            sums = mapped(activate_six(sums, activation), b[0], maps_at + 2 * PANEL)
+        write(target, at[0], count, sums[0])
+        write(target, at[1], count, sums[1])
+        write(target, at[2], count, sums[2])
+        write(target, at[3], count, sums[3])
+        write(target, at[4], count, sums[4])
+        write(target, at[5], count, sums[5])
 
     return tile
