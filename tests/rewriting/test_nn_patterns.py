@@ -188,3 +188,16 @@ def test_a_convolution_takes_in_what_follows(layout):
     )
     assert called(jd.accelerate(f), x, w) == {"nn::fused_conv2d"}
     assert_within(jd.accelerate(f)(x, w), jax.jit(f)(x, w), 1e-4, scale=6)
+
+
+@pytest.mark.parametrize(("shift", "is_fused"), [((4,), True), ((32, 1), False)])
+def test_a_convolution_takes_in_what_follows_a_pixel_shuffle(shift, is_fused):
+    def f(x, w, shift):
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        y = (y + SHIFT[:16]).reshape(2, 16, 16, 2, 2, 4).swapaxes(2, 3).reshape(2, 32, 32, 4)
+        return jnp.maximum(y * SHIFT[:4] + shift, 0)
+
+    arrays = normal(2, 16, 16, 16), normal(3, 3, 16, 16), normal(*shift)
+    fast = jax.jit(jd.accelerate(f))
+    assert ("stablehlo.maximum" not in fast.lower(*arrays).as_text()) == is_fused
+    assert_within(fast(*arrays), jax.jit(f)(*arrays), 1e-4, scale=12)

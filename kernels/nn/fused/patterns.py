@@ -49,13 +49,13 @@ class _Step:
         operand = -operand if self.name == "sub" else operand
         return gain, operand if shift is None else shift + operand
 
-    @property
-    def vector(self) -> Any:
+    def vector(self, channels: int) -> Any:
         if isinstance(self.operand, float):
             return self.operand
         array = self.operand.array
         sizes = [size if axis == self.axis else 1 for axis, size in enumerate(array.shape)]
-        return lax.slice(array, [0] * array.ndim, sizes).ravel()
+        values = lax.slice(array, [0] * array.ndim, sizes).ravel()
+        return jnp.tile(values, channels // values.size) if 1 < values.size < channels else values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +72,8 @@ class _Chain:
     clip: Bounds = _UNBOUNDED
     gated: bool = False
     after: tuple[_Step, ...] = ()
+    splits: bool = False
+    """Whether a reshape may split the channels, as in a pixel shuffle; `axis` is the last part."""
 
     @property
     def is_activated(self) -> bool:
@@ -136,16 +138,19 @@ class _Chain:
         kept = list(site.params.get("broadcast_dimensions", ()))
         if is_reordered or kept != sorted(kept) or math.prod(old) != math.prod(new):
             return None
+        channels, inner = old[self.axis], math.prod(old[self.axis + 1 :])
         for axis, size in enumerate(new):
-            if size == old[self.axis] and math.prod(new[:axis]) == math.prod(old[: self.axis]):
+            fits = size == channels or (self.splits and size > 1 and channels % size == 0)
+            if fits and math.prod(new[axis + 1 :]) == inner:
                 move = lambda x: x.reshape(new), lambda x: x.reshape(old)
                 return dataclasses.replace(self, axis=axis, moves=(*self.moves, move))
         return None
 
     def run(self, head: Any, axis: int, fused: Callable[..., Array]) -> dict[Any, Array]:
         """Calls `fused(affine, residual)`, which gives `head` with its channels, `axis`, last."""
-        rows = [*_folded(self.before), *_folded(self.after)]
-        affine = jnp.stack([jnp.broadcast_to(row, head.shape[axis]) for row in rows])
+        channels = head.shape[axis]
+        rows = [*_folded(self.before, channels), *_folded(self.after, channels)]
+        affine = jnp.stack([jnp.broadcast_to(row, channels) for row in rows])
         residual = None
         if self.residual:
             residual = self.residual[0].array
@@ -158,10 +163,10 @@ class _Chain:
         return {self.value: result.astype(self.value.dtype)}
 
 
-def _folded(steps: Sequence[_Step]) -> tuple[Any, Any]:
+def _folded(steps: Sequence[_Step], channels: int) -> tuple[Any, Any]:
     gain, shift = np.float32(1), None
     for step in steps:
-        gain, shift = step.applied(gain, shift, step.vector)
+        gain, shift = step.applied(gain, shift, step.vector(channels))
     return gain, np.float32(0) if shift is None else shift
 
 
@@ -308,7 +313,7 @@ def _convolution(
         return NotImplemented
     if min(edges) < 0 or results[2] > results[3] or not _is_plain(precision):
         return NotImplemented
-    chain = _Chain(head, results[1]).longest()
+    chain = _Chain(head, results[1], splits=True).longest()
     # A bias alone does not repay two transposes.
     least = 1 if results[1] == 3 else 0 if was_channels_last(site, images[1]) else 2
     if not lhs.size * math.prod(head.shape) or chain.length < least:
