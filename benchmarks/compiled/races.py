@@ -1,5 +1,6 @@
 """The races of loops, of rows and of a first call. Each prints its table in Markdown."""
 
+import contextlib
 import functools
 import inspect
 import multiprocessing
@@ -121,10 +122,14 @@ def long_rows(only: str) -> Iterator[Result]:
             count = sum(x.dtype.kind == "f" for x in args)
             cotangent = rng.standard_normal(jax.eval_shape(fn, *args).shape, np.float32)
             args = jax.device_put([cotangent, *args])
-            rivals = {"ours": op, "stock": fn} | ({"shipped": shipped} if shipped else {})
+            rivals = {"stock": fn} | ({"shipped": shipped} if shipped else {})
             calls = {n: compiled(with_gradient(f, count), args)[0] for n, f in rivals.items()}
+            # Without this pin, a pattern would hand the body to the shipped kernel.
+            with jd.use_kernel(shipped, "default") if shipped else contextlib.nullcontext():
+                calls["ours"], _ = compiled(with_gradient(op, count), args)
+            assert "jdispatch_compiled" in calls["ours"].func.as_text()
             check_close(calls["ours"](), calls["stock"]())
-            times = race(calls, 5, 0.02, pause=0)
+            times = race(calls, 9, 0.03, pause=0)
             ratios.append(times["stock"] / times["ours"])
             behind += [times["ours"] / times["shipped"]] if shipped else []
             cells = (

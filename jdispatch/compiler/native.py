@@ -25,7 +25,7 @@ from jdispatch.primitive.sharding import partition
 
 def obstacle() -> str | None:
     """Why nothing can be compiled in this process, if that is so."""
-    return installation.problem() or (
+    return installation.llvm_problem() or (
         "`NUMBA_DISABLE_JIT` is set" * installation.is_disabled() or None
     )
 

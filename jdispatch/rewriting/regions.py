@@ -60,14 +60,18 @@ def recomputed(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     for eqns in level.candidates():
         if not native.obstacle():
             region = level.region(eqns)
-            policy = None if level.survey(eqns).in_loops else _sums_up_long_rows
+            policy = None if level.survey(eqns).in_loops else _is_worth_saving
             fn = jax.checkpoint(jaxpr_as_fun(region.jaxpr), prevent_cse=False, policy=policy)
             calls.append((region, fn))
     return level.with_calls(calls)
 
 
+def _is_worth_saving(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """A row's sum is small, and an exponential takes longer to compute than to read."""
+    return primitive.name == "exp" or _sums_up_long_rows(primitive, *operands, **params)
+
+
 def _sums_up_long_rows(primitive: Any, *operands: Any, **params: Any) -> bool:
-    """Such a result is small enough to save, and spares the backward pass a pass over its row."""
     if not (primitive.name.startswith("reduce_") and "axes" in params):
         return False
     return operands[0].size >= _LEAST_ROW_ELEMENTS and operands[0].ndim - 1 in params["axes"]

@@ -168,7 +168,7 @@ def test_a_numba_that_does_not_work_is_passed_over(ns, monkeypatch, tmp_path, so
     (tmp_path / "numba.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "numba")
-    for name in ("problem", "identity"):
+    for name in ("problem", "llvm_problem", "identity"):
         monkeypatch.setattr(installation, name, getattr(installation, name).__wrapped__)
     assert op(jnp.zeros(1)) == 5
     assert reason in jd.explain(op, jnp.zeros(1)).calls[0].rejected["numba"]

@@ -21,9 +21,7 @@ from jdispatch.foreign.llvm.math.values import suffix
 Shape = tuple[int, ...]
 Point = tuple[int, ...]
 BYTE = ir.IntType(8)
-LINE_BYTES = 64
-ALIGNED_BYTES = 16
-"""XLA aligns every buffer to at least this."""
+_LINE_BYTES = 64
 
 
 class Index(NamedTuple):
@@ -225,8 +223,6 @@ class Memory(Array):
     """Whether it is all of its buffer, in order."""
     ahead: int = 0
     """How far on the next item lies, if it is to be fetched while this one is worked on."""
-    streams: bool = False
-    """Whether whole vectors are written past the caches. They must then be aligned."""
 
     def __post_init__(self) -> None:
         self.reads = frozenset([self.buffer] if self.buffer else [])
@@ -315,14 +311,11 @@ class Memory(Array):
                 value = code.zext(value, wide)
             if lanes is not None:
                 _each_lane(code, address, lanes, value)
-            elif self.streams and len(run) == code.width:
-                written = code.store(value, self._typed(address, len(run)), align=ALIGNED_BYTES)
-                written.set_metadata("nontemporal", code.module.add_metadata([INT32(1)]))
             else:
                 code.store(value, self._typed(address, len(run)), align=self.dtype.itemsize)
 
     def _prefetch(self, address: Any, run: Sequence[int]) -> None:
-        if self.ahead and len(run) > 1 and run[0] * self.dtype.itemsize % LINE_BYTES == 0:
+        if self.ahead and len(run) > 1 and run[0] * self.dtype.itemsize % _LINE_BYTES == 0:
             pages.prefetch(self.code, self.code.gep(address, [WORD(self.ahead)]), locality=2)
 
     def _start(self, index: Index) -> tuple[Any, Any]:

@@ -15,7 +15,6 @@ from jdispatch.compiler.analysis.tiling import Plan
 from jdispatch.compiler.codegen import arithmetic, blocks, loops
 from jdispatch.compiler.codegen.arrays import (
     BYTE,
-    LINE_BYTES,
     Array,
     Buffer,
     Computed,
@@ -34,7 +33,6 @@ from jdispatch.foreign.llvm.builder import WORD, Builder, begin_handler, word
 
 _RESOURCE_EXHAUSTED = 8
 _SECOND_CACHE_BYTES = 1 << 20
-_LAST_CACHE_BYTES = 24 << 20
 _ON_THE_STACK = 64 * 1024
 # The shares of so many tiles are added in their own precision before they join the totals.
 _TILES_A_BLOCK = 32
@@ -168,11 +166,9 @@ class _Emitter:
                 added = [
                     _plus(total, share, is_new) for total, share in zip(sums, arrays[len(places) :])
                 ]
-                places = list(map(self._streaming, places, arrays))
                 function.assign(places + sums, arrays[: len(places)] + added, plan.tile.results)
             for total, memory in zip(totals, sums):
                 loops.fill(total, _plus(total, _over_lanes(memory, total.dtype)))
-        code.fence("seq_cst")  # Nothing else orders the stores that went past the caches.
 
     def finish(self) -> None:
         plan, function = self.plan, self.function
@@ -222,15 +218,6 @@ class _Emitter:
             return dataclasses.replace(part, lane_stride=strides[-1])
         is_far = memory.size * memory.dtype.itemsize > _SECOND_CACHE_BYTES
         return dataclasses.replace(part, ahead=strides[-1] * is_far)
-
-    def _streaming(self, row: Memory, source: Array) -> Memory:
-        """A row of a result that the caches can't hold need not be read before it is written."""
-        is_dense = [s for s, n in zip(row.strides, row.shape) if n > 1] == [1] and not source.seams
-        is_aligned = row.dtype.itemsize >= 4 and row.size * row.dtype.itemsize % LINE_BYTES == 0
-        total = sum(math.prod(shape) * x.dtype.itemsize for x, shape in self.plan.shapes.items())
-        if row.ahead and is_dense and is_aligned and total > _LAST_CACHE_BYTES:
-            return dataclasses.replace(row, ahead=0, streams=True)
-        return row
 
     def _loaded(self, memory: Memory) -> Array:
         if memory.size <= self.code.small:

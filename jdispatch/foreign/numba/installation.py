@@ -13,16 +13,31 @@ import numpy as np
 from jdispatch.foreign import artifacts
 
 _OLDEST = (0, 62)
+_OLDEST_LLVM = 20
+
+
+@functools.cache
+def llvm_problem() -> str | None:
+    """Why Numba's copy of LLVM, which even cached code needs, can't be used. Imports no Numba."""
+    if importlib.util.find_spec("numba") is None:
+        return "Numba is not installed (the extra `jdispatch[numba]`)"
+    try:
+        version = importlib.import_module("llvmlite.binding").llvm_version_info
+    except Exception as error:  # A broken installation may raise anything.
+        return f"Numba fails to import ({type(error).__name__}: {error})"
+    return _too_old("") if version[0] < _OLDEST_LLVM else None
+
+
+def _too_old(version: str) -> str:
+    return f"Numba {version}is too old: it must be {_OLDEST[0]}.{_OLDEST[1]} or later"
 
 
 @functools.cache
 def problem() -> str | None:
     """Why Numba kernels are passed over, if they are."""
-    if importlib.util.find_spec("numba") is None:
-        return "Numba is not installed (the extra `jdispatch[numba]`)"
+    if why := llvm_problem():
+        return why
     try:
-        # LLVM is needed even for cached code.
-        importlib.import_module("llvmlite.binding")
         is_known = artifacts.load("numba-installations", identity()) is not None
         if is_known and "numba" not in sys.modules:
             return None
@@ -31,7 +46,7 @@ def problem() -> str | None:
     except Exception as error:  # A broken installation may raise anything.
         return f"Numba fails to import ({type(error).__name__}: {error})"
     if is_too_old:
-        return f"Numba {version} is too old: it must be {_OLDEST[0]}.{_OLDEST[1]} or later"
+        return _too_old(f"{version} ")
     if not is_known:
         artifacts.store("numba-installations", identity(), version.encode())
     return None
