@@ -180,6 +180,17 @@ def _connected(eqns: Sequence[Any]) -> list[list[Any]]:
     for place, eqn in enumerate(eqns):
         for var in _vars(eqn.invars):
             parents[root(makers.get(var, place))] = root(place)
+    # The gradient of a bias reads the same rows as the rest of a backward pass, and nothing else.
+    readers = {
+        var: place
+        for place, eqn in enumerate(eqns)
+        if eqn.primitive.name not in ("reduce_sum", *survey.MOVES)
+        for var in _vars(eqn.invars)
+    }
+    for place, eqn in enumerate(eqns):
+        if eqn.primitive.name == "reduce_sum" and eqn.invars[0].aval.size >= _LEAST_ROW_ELEMENTS:
+            for var in _vars(eqn.invars):
+                parents[root(readers.get(var, place))] = root(place)
     groups: dict[int, list[Any]] = {}
     for place, eqn in enumerate(eqns):
         groups.setdefault(root(place), []).append(eqn)

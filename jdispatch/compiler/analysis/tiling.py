@@ -18,7 +18,7 @@ from jdispatch.compiler.graph import Block, Program, Value, needed
 _MOST_AXES = 4
 _MOST_CHUNKS = 64
 # Each chunk keeps its own totals, and adding them up must stay a small part of the work.
-_TILES_A_TOTAL = 16
+_STEPS_A_SUMMED_ELEMENT = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,10 +105,9 @@ def plan(program: Program, width: int, finest: bool = False) -> Plan:
     early = [value for value in tile.captured() if value in computed]
     late = [value for i, value in enumerate(main.results) if i not in tiled_results]
     prologue, epilogue = (Block([], needed(division.shared, x), x) for x in (early, late))
-    most = cut.tiles // _TILES_A_TOTAL if division.sums else cut.tiles
-    chunks = max(
-        1, min(max(most, 2), cut.tiles, _MOST_CHUNKS, int(estimate.steps) // costs.STEPS_A_CHUNK)
-    )
+    summed = _STEPS_A_SUMMED_ELEMENT * sum(value.size for value in division.sums)
+    worthwhile = min(estimate.steps / costs.STEPS_A_CHUNK, max(2, estimate.steps / max(summed, 1)))
+    chunks = max(1, min(cut.tiles, _MOST_CHUNKS, int(worthwhile)))
     return Plan(
         program,
         cut,
