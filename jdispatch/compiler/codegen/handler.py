@@ -32,7 +32,8 @@ from jdispatch.foreign.llvm import loader, pages, pool
 from jdispatch.foreign.llvm.builder import WORD, Builder, begin_handler, word
 
 _RESOURCE_EXHAUSTED = 8
-_SECOND_CACHE_BYTES = 1 << 20
+# The rows of a smaller array are likely to be in a cache.
+_WORTH_PREFETCHING = 8 << 20
 _ON_THE_STACK = 64 * 1024
 # The shares of so many tiles are added in their own precision before they join the totals.
 _TILES_A_BLOCK = 32
@@ -216,7 +217,7 @@ class _Emitter:
         part = dataclasses.replace(memory, shape=value.shape, pointer=pointer)
         if cut.lanes > 1:
             return dataclasses.replace(part, lane_stride=strides[-1])
-        is_far = memory.size * memory.dtype.itemsize > _SECOND_CACHE_BYTES
+        is_far = memory.size * memory.dtype.itemsize > _WORTH_PREFETCHING
         return dataclasses.replace(part, ahead=strides[-1] * is_far)
 
     def _loaded(self, memory: Memory) -> Array:
