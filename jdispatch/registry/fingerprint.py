@@ -223,7 +223,9 @@ def _package(module: str) -> str:
 
 
 def _release(module: str) -> str:
-    return f"{module} {getattr(sys.modules.get(_package(module)), '__version__', '')}"
+    # Not `getattr`: some packages warn from a module's `__getattr__` when asked for this.
+    names = getattr(sys.modules.get(_package(module)), "__dict__", {})
+    return f"{module} {names.get('__version__', '')}"
 
 
 def is_installed(module: str) -> bool:

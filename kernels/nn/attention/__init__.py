@@ -1,3 +1,3 @@
 """`nn::attention`."""
 
-from . import definition, windowed  # noqa: F401
+from . import definition, masks  # noqa: F401

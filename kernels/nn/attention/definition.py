@@ -72,19 +72,6 @@ def attention(*arrays: Any, scale: float | None, is_causal: bool) -> Array:
 
 
 @jd.op(
-    f"nn::attention.few_axes({HEADS}, Real<...>? bias=None, Bool<...>? mask=None, *,"
-    " float? scale=None, bool is_causal=False) -> Float<*b t n h>",
-    composite=True,
-)
-def _few_axes(
-    query: Array, key: Array, value: Array, bias: Any, mask: Any, **options: Any
-) -> Array:
-    """`attention` with a `bias` or a `mask` of fewer than three axes, such as `[t, s]`."""
-    bias, mask = (x if x is None else with_rank(jnp.asarray(x), 3) for x in (bias, mask))
-    return attention(query, key, value, bias, mask, **options)
-
-
-@jd.op(
     f"nn::attention_backward(Float<*b t n h> grad, {HEADS}, Real<*#b #n #t #s>? bias,"
     " Bool<*#b #n #t #s>? mask, *, float? scale=None, bool is_causal=False, int bias_keys=0)"
     " -> (Float<*b t n h> dquery, Float<*b s n h> dkey, Float<*b s n h> dvalue,"

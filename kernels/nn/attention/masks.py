@@ -1,4 +1,4 @@
-"""`nn::attention` with `jax.nn`'s window and lengths, which come down to masks."""
+"""`nn::attention` with masks in short forms: few axes, a window or lengths."""
 
 import functools
 from collections.abc import Sequence
@@ -18,18 +18,20 @@ _BLOCK = 128
 
 
 @jd.op(
-    f"nn::attention.windowed({HEADS}, Real<...>? bias=None, Bool<...>? mask=None, *,"
+    f"nn::attention.few_axes({HEADS}, Real<...>? bias=None, Bool<...>? mask=None, *,"
     " float? scale=None, bool is_causal=False, Integer<*b>? query_seq_lengths=None,"
     " Integer<*b>? key_value_seq_lengths=None, int[2]? local_window_size=None)"
     " -> Float<*b t n h>",
     composite=True,
 )
-def _windowed(
+def _few_axes(
     query: Array, key: Array, value: Array, bias: Any, mask: Any, *, scale: float | None,
     is_causal: bool, query_seq_lengths: Any, key_value_seq_lengths: Any,
     local_window_size: Sequence[int] | None,
 ) -> Array:  # fmt: skip
-    """`attention` with the further arguments of `jax.nn.dot_product_attention`.
+    """`attention` with its masks in the short forms that `jax.nn.dot_product_attention` takes.
+
+    `bias` and `mask` may have fewer than three axes, such as `[t, s]`.
 
     Keys from `key_value_seq_lengths` on are hidden, and queries from `query_seq_lengths` on give 0.
     With `local_window_size=(left, right)`, or one int for both, a query sees from `left` keys
