@@ -167,3 +167,14 @@ def test_bad_arguments():
 
 def test_opcheck():
     jd.opcheck(nn.max_pool2d, (normal(2, 7, 8, 5),), POOL.keywords)
+
+
+def test_a_pooling_right_after_elementwise_work_is_left_to_xla():
+    pytest.importorskip("numba")
+
+    def pool(x):
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+    x = jax.ShapeDtypeStruct((16, 32, 32, 64), np.float32)
+    assert jd.explain(jd.accelerate(pool), x).calls
+    assert not jd.explain(jd.accelerate(lambda x: pool(x * 2 + 1)), x).calls

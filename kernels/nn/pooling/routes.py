@@ -1,6 +1,7 @@
 """Sends JAX's windowed maximum and minimum, and their derivatives, to `nn`."""
 
 import functools
+import operator
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array, lax
 import jdispatch as jd
 
 from ...windows import Window
+from ..shared.patterns import is_better_in_a_region
 from .definition import backward, max_pool3d, settings_of, tangent_of
 
 
@@ -45,6 +47,15 @@ def _pooled(
     return result.reshape(shape).astype(input.dtype)
 
 
+def _forward(input: Array, *, site: Any, **params: Any) -> Any:
+    # Windows that don't overlap read each pixel once, so XLA computes it right where it is read.
+    is_tiled = all(map(operator.le, params["window_dimensions"], params["window_strides"]))
+    [pixels], [result] = site.operands, site.results
+    if is_tiled and pixels.sole_reader and is_better_in_a_region(pixels, result):
+        return NotImplemented
+    return _pooled(max_pool3d, input, is_minimum=site.primitive == "reduce_window_min", **params)
+
+
 def _derivative(op: Any, values: Array, input: Array, *, select_prim: Any, **params: Any) -> Any:
     if select_prim not in (lax.ge_p, lax.le_p) or values.dtype != input.dtype:
         return NotImplemented
@@ -55,8 +66,8 @@ def _derivative(op: Any, values: Array, input: Array, *, select_prim: Any, **par
 
 
 for _primitive, _route in {
-    "reduce_window_max": functools.partial(_pooled, max_pool3d, is_minimum=False),
-    "reduce_window_min": functools.partial(_pooled, max_pool3d, is_minimum=True),
+    "reduce_window_max": _forward,
+    "reduce_window_min": _forward,
     "select_and_scatter_add": functools.partial(_derivative, backward),
     "select_and_gather_add": functools.partial(_derivative, tangent_of),
 }.items():
