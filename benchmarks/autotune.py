@@ -51,7 +51,7 @@ def run() -> Iterator[Result]:
             check_close(programs["tuned"](x), np.sort(x), 0)
             rivals = {name: functools.partial(program, x) for name, program in programs.items()}
             seconds = race(rivals, rounds=41, turn=0.005)
-            (call,) = jd.explain(sort, x).calls
+            (call,) = (call for call in jd.explain(sort, x).calls if not call.within)
             times = ", ".join(f"{name} {time * 1e6:.1f} us" for name, time in seconds.items())
             yield Result(
                 f"autotune: time against the best kernel, {x.size} elements",
