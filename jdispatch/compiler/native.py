@@ -25,9 +25,8 @@ from jdispatch.primitive.sharding import partition
 
 def obstacle() -> str | None:
     """Why nothing can be compiled in this process, if that is so."""
-    return installation.llvm_problem() or (
-        "`NUMBA_DISABLE_JIT` is set" * installation.is_disabled() or None
-    )
+    disabled = "`NUMBA_DISABLE_JIT` is set" if installation.is_disabled() else None
+    return installation.llvm_problem() or disabled
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

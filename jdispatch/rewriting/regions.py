@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 from jdispatch.compiler import native, shards, survey
 from jdispatch.compiler.front.lowering import compiling
 from jdispatch.compiler.graph import Unsupported
+from jdispatch.compiler.groups import Groups
 from jdispatch.primitive import avals, carrier
 from jdispatch.primitive.call import OperatorPrimitive
 from jdispatch.rewriting.scope import Scope
@@ -169,17 +170,11 @@ def _vars(atoms: Sequence[Any]) -> list[Any]:
 
 def _connected(eqns: Sequence[Any]) -> list[list[Any]]:
     """Groups of equations, in their order, none of which reads what another group computes."""
-    parents = list(range(len(eqns)))
-
-    def root(place: int) -> int:
-        while parents[place] != place:
-            parents[place] = place = parents[parents[place]]
-        return place
-
+    joined: Groups[int] = Groups()
     makers = {var: place for place, eqn in enumerate(eqns) for var in eqn.outvars}
     for place, eqn in enumerate(eqns):
         for var in _vars(eqn.invars):
-            parents[root(makers.get(var, place))] = root(place)
+            joined.join(makers.get(var, place), place)
     # The gradient of a bias reads the same rows as the rest of a backward pass, and nothing else.
     readers = {
         var: place
@@ -190,10 +185,10 @@ def _connected(eqns: Sequence[Any]) -> list[list[Any]]:
     for place, eqn in enumerate(eqns):
         if eqn.primitive.name == "reduce_sum" and eqn.invars[0].aval.size >= _LEAST_ROW_ELEMENTS:
             for var in _vars(eqn.invars):
-                parents[root(readers.get(var, place))] = root(place)
+                joined.join(readers.get(var, place), place)
     groups: dict[int, list[Any]] = {}
     for place, eqn in enumerate(eqns):
-        groups.setdefault(root(place), []).append(eqn)
+        groups.setdefault(joined.root(place), []).append(eqn)
     return list(groups.values())
 
 

@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from jdispatch.compiler.graph import Along, Op, Program, Value
+from jdispatch.compiler.groups import Groups
 
 Slot = tuple[Value, int]
 Tie = list[tuple[int, int]]
@@ -25,17 +26,12 @@ class BatchAxis:
 
 def find(program: Program) -> list[BatchAxis]:
     """The longest first."""
-    parents: dict[Slot, Slot] = {}
+    groups: Groups[Slot] = Groups()
     broken: list[Slot] = []
-
-    def root(slot: Slot) -> Slot:
-        while (parent := parents.setdefault(slot, slot)) != slot:
-            parents[slot] = slot = parents[parent]
-        return slot
 
     def tie(slots: Sequence[Slot]) -> None:
         for slot in slots:
-            parents[root(slot)] = root(slots[0])
+            groups.join(slot, slots[0])
 
     for op in program.main.walk():
         if op.name in ("while", "case"):
@@ -50,10 +46,10 @@ def find(program: Program) -> list[BatchAxis]:
             for place, value in enumerate(values):
                 broken += [(value, a) for a in range(len(value.shape)) if (place, a) not in tied]
 
-    ruined = set(map(root, broken))
+    ruined = set(map(groups.root, broken))
     found: dict[Slot, BatchAxis] = {}
-    for value, axis in list(parents):
-        key = root((value, axis))
+    for value, axis in groups.members():
+        key = groups.root((value, axis))
         positions = found.setdefault(key, BatchAxis(value.shape[axis], {})).positions
         if positions.setdefault(value, axis) != axis:
             ruined.add(key)
