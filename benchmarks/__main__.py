@@ -6,7 +6,7 @@ import pkgutil
 import subprocess
 import sys
 
-_SUPPORT = {"__main__", "harness", "onnx_peer", "torch_peer"}
+_SUPPORT = {"__main__", "cores", "harness", "onnx_peer", "torch_peer"}
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """ONNX Runtime in its best form on a CPU, and the report of a model against several peers."""
 
-import os
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from .harness import Result, Rival, duration, report, seconds_a_call, table
-
-CORES = sorted(os.sched_getaffinity(0))
+from .cores import CORES, on_first_core
+from .harness import Result, Rival, duration, report, table
 
 
 def onnx_runtime(path: Any, inputs: Sequence[np.ndarray]) -> Rival:
@@ -26,14 +24,7 @@ def onnx_runtime(path: Any, inputs: Sequence[np.ndarray]) -> Rival:
     def call() -> Any:
         return session.run(None, feed)
 
-    def seconds(calls: int) -> float:
-        os.sched_setaffinity(0, CORES[:1])
-        try:
-            return seconds_a_call(call, calls)
-        finally:
-            os.sched_setaffinity(0, CORES)
-
-    return Rival(call, seconds)
+    return on_first_core(call)
 
 
 def report_against_peers(models: Mapping[str, Mapping[str, float]], at_least: float) -> None:

@@ -12,9 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 
-from .harness import Rival, seconds_a_call
-
-CORES = sorted(os.sched_getaffinity(0))
+from .cores import CORES, on_first_core
+from .harness import Rival
 
 
 @functools.cache
@@ -35,11 +34,4 @@ _pin_workers()
 def pinned(call: Callable[[], Any]) -> Rival:
     """Times `call` on the core that PyTorch's workers leave free."""
 
-    def seconds(calls: int) -> float:
-        os.sched_setaffinity(0, CORES[:1])
-        try:
-            return seconds_a_call(call, calls)
-        finally:
-            os.sched_setaffinity(0, CORES)
-
-    return Rival(call, seconds)
+    return on_first_core(call)
