@@ -6,12 +6,15 @@ Run it as `python -m tests.torch_models.op_db`.
 import argparse
 import collections
 import contextlib
+import gc
 import io
+import json
 import logging
 import random
 import re
 import sys
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -23,6 +26,7 @@ from jdispatch.torch import from_exported
 from jdispatch.torch.nodes import draws, is_inexact, tensors_of
 from jdispatch_kernels.aten import random_key
 
+AGREEING = {"native", "fallback"}
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # Only the shapes and dtypes of their results are fixed; those of the last two, up to signs.
 OPEN_VALUES = re.compile(r"empty|resize_|linalg\.eigh$|linalg\.svd$")
@@ -136,6 +140,7 @@ def outcomes(info, limit):
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if d in supported), None)
     if dtype is None:
         return
+    torch.manual_seed(0)
     differentiable = info.supports_autograd and dtype != torch.int64
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable))
     for sample in random.Random(info.full_name).sample(samples, min(limit, len(samples))):
@@ -150,34 +155,54 @@ def outcomes(info, limit):
                 yield f"{type(error).__name__}: {' '.join(lines)[:300]}"
 
 
+def report(record):
+    """Prints the table, and returns whether 99% of the samples agree."""
+    entries = [set(found) for found in record.values() if found]
+    samples = collections.Counter(outcome for found in record.values() for outcome in found)
+    agreeing = [found for found in entries if found <= AGREEING]
+    native = agreeing.count({"native"})
+    rows = {
+        "Entries": (len(entries), native, len(agreeing) - native),
+        "Samples": (samples.total(), samples["native"], samples["fallback"]),
+    }
+    print("\n| | Exported | Agree, in JAX | Agree, with a fallback | Differ |")
+    print("|---" + "|---:" * 4 + "|")
+    for name, (total, *good) in rows.items():
+        print(f"| {name} |", " | ".join(f"{n:,}" for n in (total, *good, total - sum(good))), "|")
+    return sum(rows["Samples"][1:]) >= 0.99 * samples.total()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only entries that match it")
     parser.add_argument("--limit", type=int, default=3, help="samples for each entry")
-    parser.add_argument("--every", type=int, default=1, help="only every so many entries")
-    parser.add_argument("--start", type=int, default=0, help="the first of those")
+    parser.add_argument(
+        "--record",
+        type=Path,
+        help="a file that keeps the outcomes, so that the next run skips the entries that agreed",
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable()
-    counts = collections.Counter()
+    torch.set_num_threads(1)
+    gc.freeze()  # Each export collects garbage, which would walk all of `op_db`.
+    record = {}
+    if options.record and options.record.exists():
+        record = dict(map(json.loads, options.record.read_text().splitlines()))
     entries = [info for info in op_db if re.search(options.pattern, info.full_name)]
-    for info in entries[options.start :: options.every]:
-        found = list(outcomes(info, options.limit))
-        for outcome in found:
-            counts[outcome if outcome in ("native", "fallback") else "wrong"] += 1
-            if outcome not in ("native", "fallback"):
-                print(f"{info.full_name}: {outcome}", flush=True)
-        counts["entries"] += bool(found)
-        jax.clear_caches()
-    total = counts["native"] + counts["fallback"] + counts["wrong"]
-    print(
-        "\n| Entries | Samples | Agree, in JAX | Agree, with a fallback | Fail |\n"
-        + "|---:" * 5
-        + "|"
-    )
-    cells = counts["entries"], total, counts["native"], counts["fallback"], counts["wrong"]
-    print("|", " | ".join(f"{cell:,}" for cell in cells), "|")
-    return 1 if counts["wrong"] > total / 100 else 0
+    for count, info in enumerate(entries):
+        name = info.full_name
+        if name in record and set(record[name]) <= AGREEING:
+            continue
+        record[name] = list(outcomes(info, options.limit))
+        for outcome in set(record[name]) - AGREEING:
+            print(f"{name}: {outcome}", flush=True)
+        if options.record:
+            with options.record.open("a") as file:
+                print(json.dumps([name, record[name]]), file=file)
+        if count % 50 == 0:
+            jax.clear_caches()
+    return 0 if report(record) else 1
 
 
 if __name__ == "__main__":
