@@ -60,7 +60,6 @@ from jdispatch.simd.memory import (
     store_selected,
     stream,
     transpose,
-    use_huge_pages,
     write,
 )
 from jdispatch.simd.tasks import GRAIN, MAX_TASKS, at_least, share, task_count
@@ -152,7 +151,6 @@ __all__ = [
     "task_count",
     "trailing_zeros",
     "transpose",
-    "use_huge_pages",
     "where",
     "write",
 ]

@@ -148,11 +148,6 @@ def read_ahead(array: np.ndarray, position: int, vectors: int) -> int:
     return position
 
 
-@intrinsic
-def use_huge_pages(out: np.ndarray) -> None:
-    """Asks Linux for huge pages for a large array: faulting in small ones can outlast a kernel."""
-
-
 @numba_helper
 def aligned_empty(size: int, like: Any) -> np.ndarray:
     """A flat array, not cleared, that starts at a multiple of `VECTOR_BYTES`."""

@@ -215,7 +215,6 @@ def test_sorting_networks(form, dtype):
 
 def transposing(x, out):
     scratch = simd.aligned_empty(x.size + simd.LANES, out)
-    simd.use_huge_pages(out)
     simd.transpose((scratch, 0, x.shape[0]), (x, 0, x.shape[1]), x.shape[0], x.shape[1])
     streams = x.size % simd.LANES == 0 and simd.should_stream(out, 1 << 30)
     for i in range(0, x.size, simd.LANES):

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 
 from jdispatch.foreign import xla_abi
-from jdispatch.foreign.llvm import pool as numba_pool
+from jdispatch.foreign.llvm import pages, pool
 from jdispatch.foreign.llvm.builder import WORD, Builder, begin_handler, word
 from jdispatch.foreign.numba import scratch
 from jdispatch.foreign.numba.internals import ListInstance, cgutils
@@ -71,11 +71,12 @@ def define_handler(
     b = begin_handler(module)
     [address] = b.function.args
     frame = _Frame(b, context, address, layout.views)
+    frame.ask_for_huge_pages()
     frame.zero(Part.WHOLE, layout.runs)
     if layout.count is not None:
         chunks = frame.value(CHUNKS)
         with b.if_then(b.test(chunks, ">", 1)):
-            b.ret(numba_pool.run_chunks(b, run_chunk, address, chunks, frame.numbers))
+            b.ret(pool.run_chunks(b, run_chunk, address, chunks, frame.numbers))
     b.ret(b.call(run_chunk, [address, word(0)]))
 
 
@@ -168,6 +169,16 @@ class _Frame:
     def free_lists(self) -> None:
         while self._lists:
             self.context.nrt.decref(self.b, *self._lists.pop())
+
+    def ask_for_huge_pages(self) -> None:
+        b = self.b
+        for index, dtype in {v.index: v.dtype for v in self.shapes if v.is_result}.items():
+            buffer, size = b.buffer(self.address, True, index), b.at(b.local())
+            b.store(word(dtype.itemsize), size)
+            with cgutils.for_range(b, b.get(xla_abi.Buffer, buffer, "rank")) as axis:
+                length = b.item(b.get(xla_abi.Buffer, buffer, "dims"), axis.index)
+                b.store(b.mul(b.load(size), length), size)
+            pages.advise(b, self._data(True, index), b.load(size))
 
     def zero(self, part: Part, runs: Sequence[Run] = ()) -> None:
         for run in runs:

@@ -183,16 +183,6 @@ def prefetch_far(typing: Any, array: Any, position: Any) -> Any:
     return _prefetch(array, position, 2)
 
 
-def use_huge_pages(typing: Any, out: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        array = context.make_array(out)(context, builder, values[0])
-        size = Value(builder, array.nitems) * numpy_dtype(out).itemsize
-        pages.advise(builder, builder.ptrtoint(array.data, INT64), size.ir)
-
-    writable(out)
-    return types.none(out), generate
-
-
 def never_inline(typing: Any) -> Any:
     return types.none(), lambda _, builder, *__: builder.function.attributes.add("noinline")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jdispatch as jd
-from jdispatch.simd import aligned_empty, lanes, never_inline, share, use_huge_pages
+from jdispatch.simd import aligned_empty, lanes, never_inline, share
 
 from ..shared.products import (
     CHANNELS_AT_ONCE,
@@ -134,8 +134,6 @@ def _convolver(lanewise: bool) -> Kernel:
         groups, channels_first, filters_first = layout
         p = plan(out, shapes, settings, groups, channels_first, lanewise)
         region, terms, total = p.region, p.taps * p.depth, p.groups * p.panels
-        if task == 0:
-            use_huge_pages(out)
         parts = row_parts(n_tasks, p.pixels, ROWS if lanewise else LEAST_PIXELS)
         if channels_first and total >= 4 * n_tasks:
             parts = 1

@@ -26,7 +26,6 @@ from jdispatch.simd import (
     splat,
     store,
     store_first,
-    use_huge_pages,
 )
 
 from ..shared.products import (
@@ -196,8 +195,6 @@ def convolve(
     shape, (images, planes, height, width, filters) = shapes[0][2:], shapes[1]
     channels, above, before, filters_first = shape[2], settings[2][2], settings[2][4], layout[2]
     total = images * planes * ((height + 1) // 2) * ((width + 1) // 2)
-    if task == 0:
-        use_huge_pages(out)
     parts = row_parts(n_tasks, total, BLOCKS)
     begin, end = share(task % (n_tasks // parts), n_tasks // parts, -(-filters // PANEL))
     start, stop = share(task // (n_tasks // parts), parts, total)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jdispatch.simd import LANES, load, share, should_stream, splat, use_huge_pages, write
+from jdispatch.simd import LANES, load, share, should_stream, splat, write
 
 from ..shared.cpu_rows import exponentiate
 
@@ -31,7 +31,6 @@ def backward(
 ) -> None:
     n = logits.shape[-1]
     first, last = share(task, n_tasks, labels.size)
-    use_huge_pages(dlogits)
     terms, streams = np.empty(n + LANES, np.float32), should_stream(dlogits, 2)
     for row in range(first, last):
         start, label = row * n, np.int64(labels.flat[row])

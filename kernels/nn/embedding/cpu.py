@@ -21,7 +21,6 @@ from jdispatch.simd import (
     store_first,
     store_masked,
     sum_lanes,
-    use_huge_pages,
     where,
 )
 
@@ -214,7 +213,6 @@ def weight_gradient(
     out: np.ndarray,
 ) -> None:
     """For sums and means. A task owns rows of the table, and looks through every index for them."""
-    use_huge_pages(out)
     rows, width = out.shape
     padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
     first, last = share(task, n_tasks, rows)
@@ -256,7 +254,6 @@ def max_gradient(
     out: np.ndarray,
 ) -> None:
     """Each column has its own winner, so a task owns columns of the table."""
-    use_huge_pages(out)
     rows, width = out.shape
     padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
     first, last = share(task, n_tasks, -(-width // lanes(out)))

@@ -15,7 +15,6 @@ from jdispatch.simd import (
     splat,
     store_first,
     sum_lanes,
-    use_huge_pages,
     write,
 )
 
@@ -77,7 +76,6 @@ def _forward(
     eps: float,
     out: np.ndarray,
 ) -> None:
-    use_huge_pages(out)
     n, streams = weight.size, should_stream(out, 2)
     first, last = share(task, n_tasks, x.size // n)
     for start in range(first * n, last * n, n):
@@ -107,7 +105,6 @@ def _backward(
     dweight: np.ndarray,
     dbias: np.ndarray | None,
 ) -> None:
-    use_huge_pages(dx)
     n, real, streams = weight.size, x.dtype.type, should_stream(dx, 3)
     first, last = share(task, n_tasks, x.size // n)
     sums = np.zeros(2 * n, x.dtype)

@@ -25,7 +25,6 @@ from jdispatch.simd import (
     splat,
     store,
     store_first,
-    use_huge_pages,
     where,
 )
 
@@ -112,8 +111,6 @@ def forward(
     task: int, n_tasks: int, input: np.ndarray, kernel_size: Any, stride: Any, padding: Any,
     dilation: Any, out: np.ndarray,
 ) -> None:  # fmt: skip
-    if task == 0:
-        use_huge_pages(out)
     p, flat = _plan(input, out.shape, kernel_size, stride, padding, dilation), out.reshape(-1)
     region = for_images(0, len(input), p.source_size, p.target_size)
     taps, segments, places, swept = p.taps, p.segments, p.places, np.empty(p.room, out.dtype)
@@ -239,8 +236,6 @@ def backward(
     padding: Any, dilation: Any, like_lax: bool, out: np.ndarray,
 ) -> None:  # fmt: skip
     """Windows overlap, so a task owns a stretch of `out` and visits all that touch it."""
-    if task == 0:
-        use_huge_pages(out)
     p = _plan(input, grad.shape, kernel_size, stride, padding, dilation)
     given, flat, segments, places = grad.reshape(-1), out.reshape(-1), p.segments, p.places
     # Where the windows tile the image, each pixel is written once and needs no clearing.

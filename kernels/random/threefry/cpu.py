@@ -44,8 +44,6 @@ def _hash(a: Any, b: Any, counters: Any) -> tuple[Any, Any]:
 def _fill(task: int, n_tasks: int, key: Array, start: Array | None, count: int, out: Array) -> None:
     """Writes both words of each hash if there is a `start`, or else their exclusive or."""
     size = len(key) * count
-    if not task:
-        simd.use_huge_pages(out)
     first, stop = simd.share(task, n_tasks, -(-size // LANES))
     row, column = divmod(first * LANES, count)
     mixed = np.zeros(3 * LANES, np.uint32)
