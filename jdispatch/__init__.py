@@ -10,6 +10,7 @@ from jdispatch.api.definitions import define, op, op_family
 from jdispatch.api.library import Library
 from jdispatch.api.namespaces import call, list_operators, operator_of, ops
 from jdispatch.api.operators import Operator
+from jdispatch.api.saving import load, save
 from jdispatch.api.scopes import autocast, use_kernel
 from jdispatch.compiler.kernel import compiled_kernel
 from jdispatch.errors import (
@@ -67,6 +68,8 @@ __all__ = [  # noqa: RUF022
     # Speeding up JAX programs
     "accelerate",
     "route",
+    "save",
+    "load",
     # Defining
     "op",
     "op_family",

@@ -9,6 +9,8 @@ from jdispatch.foreign.llvm import loader
 from jdispatch.foreign.llvm.loader import MachineCode
 
 _building = threading.RLock()
+portable: dict[str, MachineCode] = {}
+"""The code of each target, for a program that is saved."""
 
 
 def target(
@@ -32,5 +34,13 @@ def target(
                 with artifacts.compiling(label):
                     code = build()
                 artifacts.store(kind, digest, code.to_bytes())
-            xla_abi.register_target(name, "cpu", execute=loader.load(code))
+            adopt(name, code)
     return name
+
+
+def adopt(name: str, code: MachineCode) -> None:
+    """Registers code under the name that `target` gave it, here or in another process."""
+    with _building:
+        if not xla_abi.is_registered(name, "cpu"):
+            xla_abi.register_target(name, "cpu", execute=loader.load(code))
+            portable[name] = code

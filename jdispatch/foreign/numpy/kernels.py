@@ -69,7 +69,7 @@ class NumpyKernel(ForeignKernel):
         return fingerprint((self.function, self.zeroed, self.per_block))
 
     @functools.cached_property
-    def _target(self) -> str:
+    def target(self) -> str:
         # Worked out once: the function itself is called, so a later change can't make it stale.
         name = f"jdispatch_numpy_{self.fingerprint()[:32]}"
         xla_abi.register_target(name, "cpu", execute=numpy_handler.handler)
@@ -99,7 +99,19 @@ class NumpyKernel(ForeignKernel):
             per_block=self.per_block,
         )
         has_handles = any(map(numpy_handler.is_object, jax.tree.leaves(frame.arguments, is_handle)))
-        content = fingerprint((self._target, plan.content))
+        lease = self.lease(plan, has_handles)
+        return frame.emit(
+            self.target,
+            operands,
+            {"plan": np.int64(lease.key)},
+            zeroed=self.zeroed or not plan.fills_out,
+            keep_alive=lease if has_handles else None,
+            retained=lease,
+        )
+
+    def lease(self, plan: Plan, has_handles: bool = False) -> plans.Lease:
+        """Lets the handler find `plan`."""
+        content = fingerprint((self.target, plan.content))
         identity = (
             content,
             id(self.function),
@@ -109,14 +121,11 @@ class NumpyKernel(ForeignKernel):
         lease = plans.lease(plan, identity, None if has_handles else int(content[:15], 16))
         if not has_handles:
             self._leases.add(lease)
-        return frame.emit(
-            self._target,
-            operands,
-            {"plan": np.int64(lease.key)},
-            zeroed=self.zeroed or not plan.fills_out,
-            keep_alive=lease if has_handles else None,
-            retained=lease,
-        )
+        return lease
+
+    def has_plan(self, key: int) -> bool:
+        """Whether `key` names one of its plans that another process can have too."""
+        return any(lease.key == key for lease in self._leases)
 
     def _fills_out(self, schema: Schema) -> bool:
         try:
