@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from jax import __version_info__ as _version
 from jax._src import callback as _callback
 from jax._src import checkify as _checkify
 from jax._src import config as _config
@@ -51,6 +52,8 @@ is_eager = _core.trace_state_clean
 apply_primitive = _dispatch.apply_primitive
 # The `inline` that leaves no `jit` equation behind. In JAX 0.12, `True` inlines only at lowering.
 inline_when_traced: Any = getattr(getattr(_core, "Inline", None), "JAX_EARLY", True)
+# The primitives to which XLA's partitioner gives wrong values when several of their axes are split.
+MISPARTITIONED = frozenset({"conv_general_dilated"} if _version < (0, 12) else ())
 
 # JAX then leaves our frames out of tracebacks and source locations, as it does its own.
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

@@ -103,11 +103,11 @@ def _on_shard(call: Call, target: Target, *operands: Any) -> Sequence[Any]:
 
 
 def _needs_splitting(kernel: Traced) -> bool:
-    """Whether XLA would gather the operands. A Python callback crashes if it is partitioned."""
+    """Whether XLA would gather the operands or err. A Python callback crashes if partitioned."""
     jaxpr = kernel.jaxpr
     calls = [eqn.params["call"] for eqn in equations(jaxpr) if eqn.primitive is custom_call_p]
     calls_back = uses(jaxpr, CALLBACKS) or any(call.keep_alive for call in calls)
-    return uses(jaxpr, OPAQUE) and not calls_back and not jaxpr.effects
+    return uses(jaxpr, OPAQUE | compat.MISPARTITIONED) and not calls_back and not jaxpr.effects
 
 
 def _mapped(call: Call, target: Target, *operands: Any) -> Sequence[Any]:

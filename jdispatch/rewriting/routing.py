@@ -237,6 +237,9 @@ def _by_value(site: Site, returned: Any, source: str) -> Mapping[Value, Any]:
 def verdict(parts: Sequence[Replacement], scope: Scope, must_fold: bool) -> tuple[bool, str]:
     """Whether code is worth putting in place of JAX's own; and what it calls, or why not."""
     gains, refusals = [], []
+    mends = scope.target.auto_partitioned and any(
+        part.site.primitive in compat.MISPARTITIONED for part in parts
+    )
     for eqn in (eqn for part in parts for eqn in equations(part.jaxpr)):
         if not isinstance(eqn.primitive, OperatorPrimitive):
             continue
@@ -256,7 +259,8 @@ def verdict(parts: Sequence[Replacement], scope: Scope, must_fold: bool) -> tupl
         if must_fold and is_mapped and described.batch_shape is not None:
             return False, ""
         is_plain = choice.kernel.name == CATCH_ALL and (len(table.kernels) > 1 or call.pin)
-        if is_plain and not (scope.target.tuning and len(eligible(table, described)) > 1):
+        is_raced = scope.target.tuning and len(eligible(table, described)) > 1
+        if is_plain and not is_raced and not mends:
             why = "; ".join(f"`{kernel}`: {text}" for kernel, text in choice.rejected.items())
             refusals.append(f"{name} would run its catch-all ({why or 'it is pinned'})")
         elif is_split and choice.kernel.is_foreign and (is_mapped or not described.batch_shape):

@@ -177,22 +177,30 @@ def test_forward_mode_and_second_order():
     assert_close(run(ours, *point), run(stock, *point))
 
 
-@pytest.mark.parametrize(("groups", "width"), [(1, 1), (2, 6), (4, 1), (4, 6)])
-@pytest.mark.parametrize("channels", [None, "channels"])
-def test_gradients_are_right_when_image_and_filters_are_sharded(groups, width, channels):
-    pytest.importorskip("numba")
-
-    def gradients(conv):
-        return jax.jit(jax.grad(lambda x, w: (conv(x, w, groups) ** 2).sum(), (0, 1)))
-
+@pytest.mark.parametrize(
+    ("kernel", "groups", "width", "channels"),
+    [
+        ("default", 1, 1, None), ("default", 1, 6, None), ("default", 2, 6, None),
+        ("default", 4, 6, None), ("default", 2, 6, "channels"), ("shifted", 4, 6, None),
+        (None, 1, 1, None), (None, 2, 6, "channels"),
+    ],
+)  # fmt: skip
+def test_gradients_are_right_when_image_and_filters_are_sharded(kernel, groups, width, channels):
+    """JAX 0.10's own convolution fails this wherever `channels` is `None`."""
     rng = np.random.default_rng(0)
-    x, w = integers(rng, (1, 8, width, 4)), integers(rng, (3, 3, 4 // groups, 4))
+    shapes = (1, 4, width, 4), (1, 8, width, 4), (3, 3, 4 // groups, 4)
+    arrays = [integers(rng, shape) for shape in shapes]
     mesh = jax.make_mesh((2, 2), ("rows", "channels"), (jax.sharding.AxisType.Auto,) * 2)
-    specs = jax.P(None, "rows", None, channels), jax.P(None, None, None, "channels")
-    split = [jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in zip((x, w), specs)]
-    expected = gradients(stock)(x, w)
-    assert_equal(gradients(ours)(*split), expected)
-    assert_equal(jax.jit(jd.accelerate(gradients(stock)))(*split), expected)
+    specs = [jax.P(None, "rows", None, axis) for axis in ("channels", channels)]
+    specs.append(jax.P(None, None, None, "channels"))
+    split = [jax.device_put(a, jax.NamedSharding(mesh, spec)) for a, spec in zip(arrays, specs)]
+    if kernel:
+        pins = {nn.conv3d: kernel, nn.conv3d_weight_backward: kernel}
+        fn = pinned(pins, with_gradients(lambda x, w: ours(x, w, groups)))
+    else:
+        fn = jax.jit(jd.accelerate(with_gradients(lambda x, w: stock(x, w, groups))))
+    expected = by_taps(*arrays, **settings(2, (2, 1), (0, 1, 1, 1), groups=groups))
+    assert_equal(fn(*split), list(map(np.float32, expected)))
 
 
 def test_other_devices_get_xlas_convolution_of_the_same_rank():

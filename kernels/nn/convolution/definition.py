@@ -143,9 +143,7 @@ def fits_tiles(c: Convolution) -> bool:
 
 
 def suits_tiles(c: Convolution) -> bool:
-    is_large = c.products >= _LEAST_PRODUCTS // (8 if c.is_lanewise else 1)
-    # JAX 0.10 gets the gradients of its own convolution wrong when the image is sharded.
-    return fits_tiles(c) and bool(is_large or (c.depth > 1 and jax.device_count("cpu") > 1))
+    return fits_tiles(c) and bool(c.products >= _LEAST_PRODUCTS // (8 if c.is_lanewise else 1))
 
 
 def suits_winograd(c: Convolution) -> bool:
