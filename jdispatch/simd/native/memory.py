@@ -1,13 +1,13 @@
 """Moving vectors to and from arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
 from jdispatch.foreign.llvm import cpu, pages
-from jdispatch.foreign.llvm.math.values import Value, suffix, where
+from jdispatch.foreign.llvm.math.values import Value, suffix
 from jdispatch.foreign.numba.internals import cgutils
 from jdispatch.simd.horizontal import halvings
 from jdispatch.simd.native.access import Place, readable, writable
@@ -20,7 +20,6 @@ from jdispatch.simd.native.base import (
     brought,
     call,
     common,
-    compare,
     constant,
     count_of,
     lane_of,
@@ -33,6 +32,7 @@ from jdispatch.simd.native.base import (
     vector_like,
     vector_of,
 )
+from jdispatch.simd.native.networks import Network
 from jdispatch.simd.vectors import width_complaint
 
 
@@ -222,37 +222,19 @@ def transpose_square(typing: Any, out: Any, source: Any) -> Any:
     return types.none(out, source), generate
 
 
-def _bitonic_sort(size: int) -> Iterator[int]:
-    """The steps of a sorting network. In step `s`, element `i` meets element `i ^ s`."""
-    if size > 1:
-        yield from _bitonic_sort(size // 2)
-        yield size - 1
-        yield from halvings(size // 2)
-
-
-def _network(steps: Callable[[int], Iterator[int]], array: Any, position: Any, count: Any) -> Any:
+def _network(run: Callable[[Network], None], array: Any, position: Any, count: Any) -> Any:
     writable(array, position)
-    vector = vector_of("sort_vectors", "iu", Vector(array.dtype))
-    size, kind = constant(count, "count") * vector.count, numpy_dtype(array).kind
+    size = constant(count, "count") * vector_of("sort_vectors", "iu", Vector(array.dtype)).count
     refuse(width_complaint(size))
-
-    def emit(place: Place, _: Value) -> None:
-        block = place.load(size)
-        for step in steps(size):
-            others = shuffled(block, block, (i ^ step for i in range(size)))
-            low, high = (where(compare(kind, test, block, others), block, others) for test in "<>")
-            block = shuffled(low, high, (i if i < i ^ step else size + i for i in range(size)))
-        place.store(block)
-
-    return _at_place(types.none, array, [count], emit)
+    return _at_place(types.none, array, [count], lambda place, _: run(Network(place, size)))
 
 
 def sort_vectors(typing: Any, array: Any, position: Any, count: Any) -> Any:
-    return _network(_bitonic_sort, array, position, count)
+    return _network(Network.sort, array, position, count)
 
 
 def merge_vectors(typing: Any, array: Any, position: Any, count: Any) -> Any:
-    return _network(halvings, array, position, count)
+    return _network(Network.merge, array, position, count)
 
 
 def add_atomically(typing: Any, array: Any, position: Any, value: Any) -> Any:
