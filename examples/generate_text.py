@@ -1,17 +1,17 @@
 """`generate_text.py PROMPT [float32|bfloat16]` asks SmolLM2. Only the first run needs PyTorch."""
 
-import pickle
+import os
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 
+import jdispatch as jd
+
 prompt, dtype, name = *[*sys.argv[1:], "float32"][:2], "HuggingFaceTB/SmolLM2-135M-Instruct"
-jax.config.update("jax_compilation_cache_dir", "smollm2")
 AT = np.arange(ROOM := 256, dtype=np.int32)  # The places for the prompt and the reply.
 cache = list(np.zeros((60, 1, 3, ROOM, 64), dtype))  # The keys and the values of 30 layers.
-if not (saved := Path(f"smollm2-{dtype}.pickle")).exists():
+if not os.path.exists(saved := f"smollm2-{dtype}.jd"):
     import torch
     import transformers as hf
 
@@ -28,13 +28,10 @@ if not (saved := Path(f"smollm2-{dtype}.pickle")).exists():
     model, n = Step(hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)), torch.arange(2)
     zeros, free = [torch.zeros(1, 3, ROOM, 64).to(model[0].dtype)] * 60, {0: torch.export.Dim.AUTO}
     apply, params = from_module(model, (n, n, zeros), None, (free, free, [None] * 60))
-    step = jax.jit(lambda *args: ((y := apply(*args))[0], [y[2][f"c[{i}]"] for i in range(60)]))
-    steps = [jax.export.export(step)(params, n, n, cache).serialize() for n in (AT[:1], AT[:32])]
-    tokenizer = hf.AutoTokenizer.from_pretrained(name).backend_tokenizer
-    saved.write_bytes(pickle.dumps((steps, params, tokenizer), 5))
-with saved.open("rb") as file:
-    steps, params, tokenizer = pickle.load(file)
-one, many = (jax.jit(jax.export.deserialize(step).call, donate_argnums=3) for step in steps)
+    step = jax.jit(lambda *a: ((y := apply(*a))[0], [*y[2].values()]), donate_argnums=3)
+    steps = [step.lower(params, n, n, cache) for n in (AT[:1], AT[:32])]
+    jd.save(saved, (steps, params, hf.AutoTokenizer.from_pretrained(name).backend_tokenizer))
+(one, many), params, tokenizer = jd.load(saved)
 ids = tokenizer.encode(f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n").ids
 for at in AT.reshape(-1, 32)[: ((start := len(ids)) + 30) // 32]:  # The prompt, padded to blocks.
     _, cache = many(params, np.int32(ids + [0] * 32)[at], at, cache)

@@ -35,6 +35,7 @@ _add("random.gamma.routes", "random_gamma", "random_poisson")
 _add("random.threefry.routes", "random_bits", "random_split", "random_fold_in")
 
 # nn
+_add("nn.attention.routes", "scatter")
 _add("nn.convolution.routes", "conv_general_dilated")
 _add("nn.pooling.routes", "reduce_window_max", "reduce_window_min")
 _add("nn.pooling.routes", "select_and_scatter_add", "select_and_gather_add")

@@ -30,6 +30,13 @@ def _with_dropout(
     return cast(weights @ widen(value), query.dtype)
 
 
+def _in_groups(x: Array, groups: int) -> Array:
+    """With one more batch axis, for the groups of heads that share a head of the keys."""
+    *batch, heads, length, width = x.shape
+    groups = 1 if heads == 1 else groups
+    return x.reshape(*batch, groups, heads // groups, length, width)
+
+
 def _fused(
     query: Array, key: Array, value: Array, mask: Array | None, scale: float, is_causal: bool
 ) -> Array:
@@ -39,10 +46,15 @@ def _fused(
         jd.ops.aten.constant_pad_nd(x, [0, width - x.shape[-1]]) if x.shape[-1] != width else x
         for x in (query, key, value)
     ]
+    t, s = query.shape[-2], key.shape[-2]
+    # Many keys for each query come from a cache, which it would cost too much to transpose.
+    if isinstance(t, int) and isinstance(s, int) and 0 < 4 * t <= s and key.shape[-3]:
+        heads = [_in_groups(x, key.shape[-3]) for x in heads]
+        mask = None if mask is None else _in_groups(mask, key.shape[-3])
     bias, mask = (None, mask) if mask is None or mask.dtype == bool else (mask, None)
     arrays = (x.swapaxes(-2, -3) for x in heads)
     out = jd.ops.nn.attention(*arrays, bias, mask, scale=scale, is_causal=is_causal)
-    return out.swapaxes(-2, -3)[..., : value.shape[-1]]
+    return out.swapaxes(-2, -3).reshape(*query.shape[:-1], width)[..., : value.shape[-1]]
 
 
 @jd.op(

@@ -1,3 +1,3 @@
 """`nn::attention`."""
 
-from . import definition, masks  # noqa: F401
+from . import cache, definition, masks  # noqa: F401

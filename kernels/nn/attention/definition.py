@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import jdispatch as jd
 from jdispatch.simd import task_count
 
-from ..shared.rows import have_one_dtype, host_kernel
+from ..shared.rows import have_one_dtype, host_kernel, widened
 from . import traced as _attention_jax
 from .traced import BLOCK, backward_of, with_rank
 
 Array = jax.Array
 HEADS = "Float<*b t n h> query, Float<*b s k h> key, Float<*b s k h> value"
+_LEAST_PRODUCTS = 1 << 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,16 +97,22 @@ def _is_long(query: Any, key: Any, *others: Any, **options: Any) -> bool:
 
 
 def _is_worth_a_call(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> bool:
-    return have_one_dtype(query, key, value, bias) and _products(query, key) >= 1 << 12
+    return have_one_dtype(query, key, value, bias) and _products(query, key) >= _LEAST_PRODUCTS
 
 
 def _suits_strips(query: Any, key: Any, *others: Any, **options: Any) -> bool:
-    return _is_worth_a_call(query, key, *others) and not _has_few_queries(query, key, *others)
+    return _is_worth_a_call(query, key, *others) and not _has_few_queries(query, key)
 
 
-def _has_few_queries(query: Any, key: Any, *others: Any, **options: Any) -> bool:
+def _has_few_queries(query: Any, key: Any) -> bool:
     t, s = query.shape[-3], key.shape[-3]
-    return _is_worth_a_call(query, key, *others) and (t < 4 or t * s <= 128)
+    return bool(t < 4 or t * s <= 128)
+
+
+def _suits_decoding(query: Any, key: Any, value: Any, bias: Any, mask: Any, **options: Any) -> bool:
+    is_read = key.dtype == value.dtype and key.dtype in (jnp.float32, jnp.bfloat16)
+    is_worth_it = _products(query, key) >= _LEAST_PRODUCTS and _has_few_queries(query, key)
+    return is_read and is_worth_it and have_one_dtype(query, bias)
 
 
 def _suits_cudnn(query: Any, key: Any, value: Any, bias: Any, mask: Any, **options: Any) -> bool:
@@ -151,9 +158,27 @@ attention_backward.register_kernel("cpu", name="blocked", when=_after_grad(_is_l
 attention.register_kernel("cpu", name="strips", when=_suits_strips)(
     host_kernel("attention.cpu:forward", _forward_tasks)
 )
-attention.register_kernel("cpu", name="few_queries", when=_has_few_queries)(
-    host_kernel("attention.cpu_decoding:forward", _decoding_tasks)
-)
+attention.register_kernel("cpu", name="few_queries", when=_suits_decoding)(
+    host_kernel(
+        "attention.cpu_decoding:forward", _decoding_tasks, half_as_bits=True,
+        specialize=lambda query, key, *_, **__: (bool(key.dtype == jnp.bfloat16),),
+    )
+)  # fmt: skip
+
+
+def _is_half(query: Any, key: Any, value: Any, bias: Any, mask: Any, **options: Any) -> bool:
+    return bool(query.dtype.itemsize == 2 and _is_worth_a_call(query, key, value, bias, mask))
+
+
+@attention.register_kernel("cpu", name="widened", when=_is_half)
+def _(query: Array, key: Array, value: Array, bias: Any, mask: Any, **options: Any) -> Array:
+    """A CPU multiplies in float32 anyway. A long cache of bfloat16 is read as it is."""
+    dtype, (query, bias) = query.dtype, jax.tree.map(widened, (query, bias))
+    if not _suits_decoding(query, key, value, bias, mask):
+        key, value = widened(key), widened(value)
+    return attention(query, key, value, bias, mask, **options).astype(dtype)
+
+
 attention_backward.register_kernel(
     "cpu",
     name="strips",
