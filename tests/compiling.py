@@ -10,6 +10,7 @@ from checks import assert_close
 
 pytest.importorskip("numba")
 
+from jdispatch.base.compat import without_hijax
 from jdispatch.compiler.native import Native
 
 _NO_ACCESS = 0
@@ -35,7 +36,7 @@ def guarded(array):
 def compiled(fn, *args):
     """What `fn` gives as one native function, and that function's plan."""
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    native = Native.of(jaxpr, "a test")
+    native = Native.of(without_hijax(jaxpr), "a test")
     results = jax.jit(native)(*map(guarded, jax.tree.leaves(args)))
     return jax.tree.unflatten(jax.tree.structure(shapes), results), native.plan
 

@@ -28,8 +28,7 @@ MOVES = frozenset(
 FACTORIZATIONS = frozenset({"cholesky", "lu", "triangular_solve"})
 _ENDS_A_FUSION = FACTORIZATIONS | {
     "argmax", "argmin", "concatenate", "cumsum", "dot_general", "dynamic_update_slice", "gather",
-    "reduce", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "scatter", "scatter-add",
-    "stack",
+    "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "scatter", "scatter-add", "stack",
 }  # fmt: skip
 # XLA's products are faster once even the smallest of the three matrices is larger than this.
 _SMALL_MATRIX = 1024
@@ -76,6 +75,8 @@ def of(eqn: Any) -> Survey:
     for var in (*eqn.invars, *eqn.outvars):
         if why := _type_obstacle(var.aval):
             return Survey(why)
+    if name == "reduce":
+        return Survey("it reduces with a function of its own, whose order may matter")
     if name == "sort" and eqn.outvars[0].aval.shape[eqn.params["dimension"]] > LONGEST_SORT:
         return Survey(f"it sorts more than {LONGEST_SORT} elements")
     if name == "dot_general":

@@ -62,6 +62,33 @@ def test_arrays_with_no_elements():
     assert_like_xla(fn, np.zeros((0, 4), "f"), normal(4))
 
 
+@pytest.mark.parametrize("fill", [np.nan, np.inf, -np.inf])
+def test_the_first_of_several_extremes_is_found(fill):
+    x = normal(100).at[np.array([5, 8, 40])].set(fill)
+    assert_like_xla(
+        lambda x: (x.argmax(), x.argmin(), (x > 0).argmax(), (x * 0 + fill).argmin()), x
+    )
+
+
+def test_a_loop_that_interpolates():
+    grid, heights = np.linspace(-2, 2, 21, dtype="f"), normal(21)
+    assert_like_xla(
+        lambda x: lax.fori_loop(0, 3, lambda _, x: jnp.interp(x, grid, heights), x), normal(9)
+    )
+
+
+def test_a_reduction_whose_order_matters_is_left_to_xla():
+    def last_nonzero(x):
+        return x - lax.reduce(x, 0, lambda a, b: jnp.where(b == 0, a, b), [0]) // 2
+
+    def fn(x):
+        return lax.fori_loop(0, 100, lambda _, x: x + last_nonzero(x) % 3, x)
+
+    x = np.arange(100, dtype=np.int32)
+    assert "order may matter" in str(jd.explain(jd.accelerate(fn), x))
+    np.testing.assert_array_equal(jd.accelerate(fn)(x), jax.jit(fn)(x))
+
+
 def test_64_bits_inside_a_program_of_32(ns):
     def body(x):
         with jax.enable_x64(True):

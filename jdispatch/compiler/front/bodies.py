@@ -1,4 +1,4 @@
-"""Small factorizations, short sorts and running sums as JAX code that the compiler takes.
+"""Small factorizations, short sorts, searches and running sums as JAX code that the compiler takes.
 
 Each works on whole rows under masks, so that items of a batch never take different paths.
 """
@@ -16,6 +16,7 @@ from jdispatch.compiler.graph import Unsupported
 LARGEST_MATRIX = 32
 LONGEST_SORT = 32
 _UNROLLED = 4
+_INFINITIES = -np.inf, np.inf
 
 
 def _repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -136,6 +137,21 @@ def sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Arra
     return [jnp.moveaxis(_picked(x, arrives, -2)[..., 0, :], -1, dimension) for x in pairs]
 
 
+def _first_extreme(sign: int, x: Array, *, axes: tuple[int, ...], index_dtype: Any) -> Array:
+    """JAX's own finds the first of several NaNs only if the elements are taken in order."""
+
+    def pick(a: Any, b: Any) -> Any:
+        (u, i), (v, j) = a, b
+        is_tie = (u == v) | ((u != u) & (v != v))
+        wins = lax.select(is_tie, i < j, (u > v if sign > 0 else u < v) | (u != u))
+        return lax.select(wins, u, v), lax.select(wins, i, j)
+
+    x = x.astype(np.uint8) if x.dtype == bool else x
+    ends = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if x.dtype.kind in "iu" else _INFINITIES
+    start = np.array(ends[sign < 0], x.dtype), np.zeros((), index_dtype)
+    return lax.reduce((x, lax.broadcasted_iota(index_dtype, x.shape, *axes)), start, pick, axes)[1]
+
+
 def _running(combine: Callable[..., Array], x: Array, *, axis: int, reverse: bool) -> Array:
     """Doubles the distance at each pass, so that sums are pairwise."""
     count, distance = x.shape[axis], 1
@@ -150,6 +166,8 @@ def _running(combine: Callable[..., Array], x: Array, *, axis: int, reverse: boo
 
 
 BY_PRIMITIVE: dict[str, Callable[..., Any]] = {
+    "argmax": functools.partial(_first_extreme, 1),
+    "argmin": functools.partial(_first_extreme, -1),
     "cholesky": cholesky,
     "lu": lu,
     "sort": sort,

@@ -134,9 +134,18 @@ class _Reader:
 
     def read_compare(self, op: Any, operands: list[Value]) -> Sequence[Value]:
         if "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"]):
-            raise Unsupported("it compares floats as a sort does")
+            operands = list(map(self._ranks, operands))
         direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"])
         return self._add(direction.value.lower(), op, operands)
+
+    def _ranks(self, x: Value) -> Value:
+        """Integers in the floats' total order: the bits, with negative magnitudes flipped."""
+        dtype, block = np.dtype(f"i{x.dtype.itemsize}"), self.block
+        flips = bits = block.add("bitcast_convert", [x], Value(x.shape, dtype))
+        for name, by in (("arithmetic", 8 * dtype.itemsize - 1), ("logical", 1)):
+            count = block.full(x.shape, dtype, by)
+            flips = block.add(f"shift_right_{name}", [flips, count], bits.like())
+        return block.add("xor", [bits, flips], bits.like())
 
     def read_clamp(self, op: Any, operands: list[Value]) -> Value:
         low, x, high = (self.block.spread(value, operands[1].shape) for value in operands)
