@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -97,11 +98,18 @@ class _Frame:
     @property
     def is_reusable(self) -> bool:
         """Whether equal frames mean the same, as they don't with an object that can change."""
-        return all(
-            type(leaf).__hash__ is not None
-            and (type(leaf).__hash__ is not object.__hash__ or callable(leaf))
-            for _, _, leaf in self.others
-        )
+        return not any(_can_change(leaf) for _, _, leaf in self.others)
+
+
+def _can_change(leaf: Any) -> bool:
+    """Functions and classes count as fixed, as they do for `jax.jit`. Other callables don't."""
+    if isinstance(leaf, types.MethodType):
+        return _can_change(leaf.__self__)
+    if isinstance(leaf, functools.partial):
+        return any(map(_can_change, (leaf.func, *leaf.args, *leaf.keywords.values())))
+    if leaf is None or (callable(leaf) and hasattr(leaf, "__name__")):
+        return False
+    return type(leaf).__hash__ in (None, object.__hash__)
 
 
 def _is_array(leaf: Any) -> bool:

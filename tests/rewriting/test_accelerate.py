@@ -1,6 +1,7 @@
 """`accelerate` and routes, under each of JAX's transformations."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -265,3 +266,18 @@ class TestCatchAlls:
             op = lib.define(f"{name}(Tensor x) -> Tensor", lambda x, *, _k=factor: _k * jnp.tan(x))
             lib.route("tan", lambda x, op=op, **_: op(x))
         close([jd.accelerate(jnp.tan)(X), op(X), jax.vmap(op)(X)], [6 * np.tan(X)] * 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: m.__call__, functools.partial])
+def test_a_callable_argument_that_changes_is_not_remembered(wrap):
+    class Model:
+        scale = 2
+
+        def __call__(self, x):
+            return x * self.scale
+
+    model, run = Model(), jd.accelerate(lambda fn, x: fn(x))
+    fn = wrap(model)
+    close(run(fn, X), X * 2)
+    model.scale = 3
+    close(run(fn, X), X * 3)
