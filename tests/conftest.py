@@ -1,5 +1,6 @@
-"""Settings for every test: four CPU devices, a private cache, seeded property tests."""
+"""Settings for every test: four CPU devices, a private cache, quick compilation, seeded property tests."""
 
+import gc
 import itertools
 import os
 import tempfile
@@ -30,6 +31,13 @@ def ns():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    # Optimizing takes XLA longer than running does. It can change the last bit of a float, though.
+    is_exact = "random_numbers" in item.path.parts or jax.default_backend() != "cpu"
+    jax.config.update("jax_disable_most_optimizations", not is_exact)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # No later collection has to walk the imported modules.
 
 
 def pytest_unconfigure():
