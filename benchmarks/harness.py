@@ -89,6 +89,21 @@ def seconds_a_call(call: Callable[[], Any], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def awaited(call: Callable[[], Any]) -> Rival:
+    """The call of one jitted function, whose results are all ready when the first one is.
+
+    `jax.block_until_ready` would add microseconds that a peer outside JAX is spared.
+    """
+
+    def call_and_wait() -> None:
+        result = call()
+        while isinstance(result, tuple | list):
+            result = result[0]
+        result.block_until_ready()
+
+    return Rival(call, functools.partial(seconds_a_call, call_and_wait))
+
+
 def race(
     rivals: Mapping[str, Callable[[], Any]],
     rounds: int = 7,

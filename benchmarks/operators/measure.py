@@ -11,7 +11,7 @@ import numpy as np
 
 import jdispatch as jd
 
-from ..harness import Rival, check_close, race, seconds_a_call
+from ..harness import Rival, awaited, check_close, race, seconds_a_call
 from .case import Case, Form, arrays_of
 from .torch_process import Rivals
 
@@ -83,16 +83,20 @@ def measure(case: Case, mode: str, torch_rivals: Rivals, *, autotune: bool) -> T
             return functools.partial(_with_gradient, form, case.gradient)
         return functools.partial(_between_neighbours, form) if mode == "fused" else form
 
-    def jitted(form: Form) -> Callable[[], Any]:
-        return functools.partial(jax.jit(in_mode(form)), *operands)
+    def jitted(form: Form) -> Rival:
+        return awaited(functools.partial(jax.jit(form), *operands))
 
+    ours = in_mode(case.ours)
+    if case.is_accelerated and mode == "fused":  # A user accelerates the neighbours too.
+        ours = jd.accelerate(in_mode(case.stock["plain"]))
     if autotune:
-        jd.autotune(in_mode(case.ours), *operands)
-    rivals = {"ours": jitted(case.ours)} | {f"jax {n}": jitted(f) for n, f in case.stock.items()}
+        jd.autotune(ours, *operands)
+    rivals = {"ours": jitted(ours)}
+    rivals |= {f"jax {name}": jitted(in_mode(form)) for name, form in case.stock.items()}
     if _is_headline(case, mode):
         rivals |= torch_rivals(case, cotangent)
         rivals |= _numpy_rivals(case, arrays) if mode == "forward" else {}
-    _check(case, rivals, case.reference and jitted(case.reference))
+    _check(case, rivals, case.reference and jitted(in_mode(case.reference)))
 
     # Calls of microseconds are disturbed more often, so they get more and shorter turns.
     rounds, turn = (7, 0.003) if case.size in ("tiny", "small") else (5, 0.01)
