@@ -1,4 +1,4 @@
-"""Settings for every test: four CPU devices, a private cache, quick compilation, seeded property tests."""
+"""Settings for every test: four CPU devices, a private cache, quick compiles, seeded properties."""
 
 import gc
 import itertools
