@@ -4,12 +4,12 @@ import argparse
 import os
 import tempfile
 
-from benchmarks.compiled.races import long_body, long_rows, loops
+from benchmarks.compiled.races import long_body, long_rows, loops, points
 from benchmarks.harness import report
 
 
 def main() -> None:
-    parts = {"loops": loops, "rows": long_rows, "long": long_body}
+    parts = {"loops": loops, "rows": long_rows, "points": points, "long": long_body}
     parser = argparse.ArgumentParser("python -m benchmarks.compiled", description=__doc__)
     parser.add_argument("--part", choices=parts, help="run this part alone")
     parser.add_argument("--only", default="", help="run the programs with this in their name")

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdispatch as jd
-from benchmarks.compiled import rows, tuned, untuned
+from benchmarks.compiled import rows, short_rows, tuned, untuned
 from benchmarks.harness import (
     Result,
     Rival,
@@ -85,7 +85,7 @@ def loops(only: str) -> Iterator[Result]:
             times = race({"ours": ours, "stock": stock, "flag": flag}, 3, 0.01, pause=0)
             ratios.append(times["stock"] / times["ours"])
             flagged.append(times["flag"] / times["ours"])
-            firsts.append(our_first / (2 * stock_first + 0.5))
+            firsts.append((our_first / (2 * stock_first + 0.5), f"{name}, {mode}"))
             cells += [f"{ratios[-1]:.1f}x", f"{flagged[-1]:.1f}x"]
             print(f"{name}, {mode}: {duration(times['ours'])}, {ratios[-1]:.1f}x", flush=True)
         lines.append([name, *cells])
@@ -96,7 +96,8 @@ def loops(only: str) -> Iterator[Result]:
     yield Result("loops, geometric mean", statistics.geometric_mean(ratios), 15 if is_oldest else 6)
     yield Result("loops against XLA with its flag", statistics.geometric_mean(flagged))
     yield Result("loops, the worst", min(ratios), 0.95)
-    yield Result("first call / (2 x XLA's + 0.5 s), the worst", max(firsts), at_most=1)
+    ratio, which = max(firsts)
+    yield Result("first call / (2 x XLA's + 0.5 s), the worst", ratio, at_most=1, detail=which)
 
 
 def with_gradient(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
@@ -144,6 +145,24 @@ def long_rows(only: str) -> Iterator[Result]:
         yield Result(
             "rows / shipped kernels, geometric mean", statistics.geometric_mean(behind), at_most=1.2
         )
+
+
+def points(only: str) -> Iterator[Result]:
+    rng, lines, ratios = np.random.default_rng(0), [], []
+    for fn in (fn for fn in short_rows.PROGRAMS if only in fn.__name__):
+        op, cells = as_operator(fn), []
+        for count, clusters, dimensions in short_rows.SIZES:
+            centres = 4 * rng.standard_normal((clusters, dimensions), np.float32)
+            noise = rng.standard_normal((count, dimensions), np.float32) / 8
+            args = jax.device_put([np.resize(centres, noise.shape) + noise, centres])
+            calls = {name: compiled(f, args)[0] for name, f in (("ours", op), ("stock", fn))}
+            check_close(calls["ours"](), calls["stock"]())
+            times = race(calls, pause=0)
+            ratios.append(times["stock"] / times["ours"])
+            cells.append(f"{ratios[-1]:.1f}x")
+        lines.append([f"`{fn.__name__}`", *cells])
+    print(table(["Program", *(" x ".join(map(str, size)) for size in short_rows.SIZES)], lines))
+    yield Result("short rows, geometric mean", statistics.geometric_mean(ratios), 2)
 
 
 def long_body(_: str) -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """A quick look at a jaxpr's equations, which tells what is worth lowering for the compiler."""
 
 import dataclasses
+import itertools
 import math
 import weakref
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jdispatch.compiler.analysis.costs import UNKNOWN_TRIPS
-from jdispatch.compiler.front.bodies import LONGEST_SORT
+from jdispatch.compiler.front.bodies import LARGEST_MATRIX, LONGEST_SORT
 from jdispatch.primitive.tracing import OPAQUE
 
 # Those that are known to fail. Any other is found out when its StableHLO is read.
@@ -32,6 +33,8 @@ _ENDS_A_FUSION = FACTORIZATIONS | {
 }  # fmt: skip
 # XLA's products are faster once even the smallest of the three matrices is larger than this.
 _SMALL_MATRIX = 1024
+# XLA fills no vectors in a reduction of rows that are shorter than this.
+_LEAST_FULL_ROW = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Survey:
     passes: int = 0
     """How many of its equations XLA runs on their own, not as a part of the next."""
     factorizations: int = 0
+    in_short_rows: float = 0
+    """How many elements are reduced along a short last axis, counting every step of a loop."""
 
 
 _known: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
@@ -79,18 +84,29 @@ def of(eqn: Any) -> Survey:
         return Survey("it reduces with a function of its own, whose order may matter")
     if name == "sort" and eqn.outvars[0].aval.shape[eqn.params["dimension"]] > LONGEST_SORT:
         return Survey(f"it sorts more than {LONGEST_SORT} elements")
+    if name in FACTORIZATIONS and min(eqn.invars[0].aval.shape[-2:]) > LARGEST_MATRIX:
+        return Survey(f"it factors or solves with a matrix of over {LARGEST_MATRIX} rows")
     if name == "dot_general":
         return Survey(None, _is_large(eqn), 0, 1, 1)
     bodies = list(jaxprs_in_params(eqn.params))
     if not bodies or name in _ENDS_A_FUSION:
-        return Survey(
-            None, False, 0, name not in MOVES, name in _ENDS_A_FUSION, name in FACTORIZATIONS
-        )
+        counts = name not in MOVES, name in _ENDS_A_FUSION, name in FACTORIZATIONS
+        return Survey(None, False, 0, *counts, _in_short_rows(eqn))
     found = together(map(_of_jaxpr, bodies))
     if name not in ("scan", "while"):
         return found
-    steps = eqn.params.get("length", UNKNOWN_TRIPS) * (found.equations + 2)
-    return dataclasses.replace(found, in_loops=steps, equations=steps)
+    trips = eqn.params.get("length", UNKNOWN_TRIPS)
+    steps, reduced = trips * (found.equations + 2), trips * found.in_short_rows
+    return dataclasses.replace(found, in_loops=steps, equations=steps, in_short_rows=reduced)
+
+
+def _in_short_rows(eqn: Any) -> int:
+    if not (eqn.primitive.name.startswith("reduce_") and "axes" in eqn.params):
+        return 0
+    x = eqn.invars[0].aval
+    long_axes = [axis for axis, size in enumerate(x.shape) if size > 1][::-1]
+    row = [*itertools.takewhile(eqn.params["axes"].__contains__, long_axes)]
+    return x.size if 1 < math.prod(x.shape[axis] for axis in row) < _LEAST_FULL_ROW else 0
 
 
 def _of_jaxpr(jaxpr: Any) -> Survey:

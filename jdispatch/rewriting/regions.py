@@ -1,8 +1,8 @@
 """Finds the stretches of a program that are worth compiling, and replaces them by native code.
 
-Three kinds pay: loops of small arrays, which XLA runs an operation at a time; many operations on
-small arrays, alone or mapped; and operations on long rows, for which XLA makes a pass over memory
-after each reduction.
+Four kinds pay: loops of small arrays, which XLA runs an operation at a time; many operations on
+small arrays, alone or mapped; operations on long rows, for which XLA makes a pass over memory
+after each reduction; and reductions of short rows, which it does an element at a time.
 """
 
 import dataclasses
@@ -26,6 +26,9 @@ from jdispatch.rewriting.splicing import Builder
 _LEAST_IN_LOOPS = 200
 _LEAST_PASSES = 8
 _LEAST_ROW_ELEMENTS = 1 << 16
+_LEAST_IN_SHORT_ROWS = 1 << 14
+# XLA takes about as long for an element of a short row as so many vector instructions do.
+_STEPS_IN_A_SHORT_ROW = 5
 # Above these, for one item of a batch, XLA's threads and matrix products win.
 _MOST_ELEMENTS = 1 << 14
 _MOST_ROW_ELEMENTS = 1 << 17
@@ -199,6 +202,10 @@ def _main(eqns: Sequence[Any]) -> Any:
 def _is_promising(level: _Level, eqns: Sequence[Any], found: survey.Survey) -> bool:
     if found.obstacle or found.has_large_product:
         return False
+    return found.in_short_rows >= _LEAST_IN_SHORT_ROWS or _is_busy(eqns, found)
+
+
+def _is_busy(eqns: Sequence[Any], found: survey.Survey) -> bool:
     is_busy = found.in_loops >= _LEAST_IN_LOOPS or found.passes >= _LEAST_PASSES
     return is_busy or bool(found.factorizations) or _revisits_rows(eqns)
 
@@ -223,21 +230,27 @@ def _why_not(found: survey.Survey) -> str:
 
 
 def _compiled(level: _Level, eqns: Sequence[Any], scope: Scope) -> list[_Call]:
-    """The call that replaces `eqns`, or else those that replace its loops."""
+    """The call that replaces `eqns`, or else those that replace its best parts."""
     region, found = level.region(eqns), level.survey(eqns)
     shown = [_main(eqns), *eqns]
     try:
         call, text = _attempt(region, found, scope)
     except Unsupported as unsupported:
-        loops = [n for n, eqn in enumerate(eqns) if level.survey([eqn]).in_loops >= _LEAST_IN_LOOPS]
-        if not loops or len(eqns) == 1:
+        if not (parts := _parts(level, eqns)):
             scope.report(shown, False, f"not compiled: {unsupported}")
-            return []
-        span = eqns[loops[0] : loops[-1] + 1]
-        parts = [span] if len(span) < len(eqns) else [[eqns[n]] for n in loops]
         return [call for part in parts for call in _compiled(level, part, scope)]
     scope.report(shown, True, text)
     return [(region, call)]
+
+
+def _parts(level: _Level, eqns: Sequence[Any]) -> list[Sequence[Any]]:
+    """What to try if the whole is not compiled: its loops, or what leads up to its short rows."""
+    found = [level.survey([eqn]) for eqn in eqns]
+    if loops := [n for n, each in enumerate(found) if each.in_loops >= _LEAST_IN_LOOPS]:
+        span = eqns[loops[0] : loops[-1] + 1]
+        return [span] if len(span) < len(eqns) else [[eqns[n]] for n in loops if len(eqns) > 1]
+    ends = [n + 1 for n, each in enumerate(found) if each.in_short_rows >= _LEAST_IN_SHORT_ROWS]
+    return [eqns[: ends[-1]]] if ends and ends[-1] < len(eqns) else []
 
 
 def _attempt(region: _Region, found: survey.Survey, scope: Scope) -> tuple[Callable[..., Any], str]:
@@ -249,24 +262,33 @@ def _attempt(region: _Region, found: survey.Survey, scope: Scope) -> tuple[Calla
         [*sorted(carrier.enclosing.get()), f"compiled_{_main(region.eqns).primitive.name}"]
     )
     compiled = native.Native.of(region.jaxpr, label, is_spread)
-    plan, estimate = compiled.plan, compiled.plan.estimate
-    if estimate.largest_product > _MOST_PRODUCT:
-        raise Unsupported("XLA is faster at its large matrix products")
-    if estimate.copied > max(_COPIED_AN_OPERATION * estimate.operations, _LEAST_ROW_ELEMENTS):
-        raise Unsupported("it updates a small part of a large array, which XLA can do in place")
-    most = _MOST_ELEMENTS if found.in_loops >= _LEAST_IN_LOOPS else _MOST_WITHOUT_LOOPS
-    if plan.cut.tiles > 1 and _revisits_rows(region.eqns):
-        most = _MOST_ROW_ELEMENTS
-    if estimate.largest > most:
-        raise Unsupported(
-            f"it works on {estimate.largest:,} elements at once, and XLA is faster above {most:,}"
-        )
+    plan = compiled.plan
+    # A region that takes less time than XLA needs for its short rows alone pays at any size.
+    if plan.estimate.time > _STEPS_IN_A_SHORT_ROW * found.in_short_rows:
+        _check_sizes(region.eqns, found, plan)
     if is_spread and (why := shards.obstacle(plan)):
         raise Unsupported(why)
     return (
         compiled.over_devices if is_spread else compiled,
         f"compiled code{_batching(plan.cut)}",
     )
+
+
+def _check_sizes(eqns: Sequence[Any], found: survey.Survey, plan: Any) -> None:
+    estimate = plan.estimate
+    if not _is_busy(eqns, found):
+        raise Unsupported("its short rows are too small a part of its work")
+    if estimate.largest_product > _MOST_PRODUCT:
+        raise Unsupported("XLA is faster at its large matrix products")
+    if estimate.copied > max(_COPIED_AN_OPERATION * estimate.operations, _LEAST_ROW_ELEMENTS):
+        raise Unsupported("it updates a small part of a large array, which XLA can do in place")
+    most = _MOST_ELEMENTS if found.in_loops >= _LEAST_IN_LOOPS else _MOST_WITHOUT_LOOPS
+    if plan.cut.tiles > 1 and _revisits_rows(eqns):
+        most = _MOST_ROW_ELEMENTS
+    if estimate.largest > most:
+        raise Unsupported(
+            f"it works on {estimate.largest:,} elements at once, and XLA is faster above {most:,}"
+        )
 
 
 def _batching(cut: Any) -> str:

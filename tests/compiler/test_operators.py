@@ -98,6 +98,36 @@ def test_long_rows_and_their_backward_pass(shape, ns):
     assert_close(jax.jit(both(op))(x, weight), both(norm)(x, weight))
 
 
+def distances(x, y):
+    return ((x[:, None] - y) ** 2).sum(-1)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda d, x: d,
+        lambda d, x: jax.ops.segment_sum(x, d.argmin(1), 80),
+        lambda d, x: jnp.linalg.cholesky(jnp.exp(-d) + jnp.eye(80)),
+        lambda d, x: jnp.tanh(d[:, :, None] * jnp.arange(50.0)),
+    ],
+)
+def test_sums_of_short_rows_are_compiled_whatever_follows(rest):
+    def fn(x):
+        return rest(distances(x, x), x)
+
+    x = normal(80, 3)
+    assert "jdispatch_compiled" in lowered(jd.accelerate(fn), x)
+    assert "jdispatch_compiled" not in lowered(jd.accelerate(distances), x[:9], x)
+    assert_close(jd.accelerate(fn)(x), jax.jit(fn)(x), 1e-4, scale=0.1)
+
+
+def test_the_gradient_of_short_rows():
+    x, y = normal(300, 3), normal(20, 3, seed=1)
+    ours, theirs = (jax.grad(total(fn), (0, 1)) for fn in (jd.accelerate(distances), distances))
+    assert "jdispatch_compiled" in lowered(ours, x, y)
+    assert_close(jax.jit(ours)(x, y), jax.jit(theirs)(x, y), 1e-4)
+
+
 def test_elsewhere_the_program_is_the_inline_one(swing):
     assert lowered(swing, RATE, START, platform="cuda").count("stablehlo.while") == 1
     assert "custom_call" not in lowered(swing, RATE, START, platform="cuda")

@@ -105,6 +105,13 @@ class _Counter:
         is_dense = along.axis == _last(target) and along.step == 1
         return is_read and not is_dense and not op.attributes.get("is_deferred")
 
+    def is_scattered(self, op: Op, slices: Value) -> bool:
+        """Whether each lane of a gather or a scatter has an index of its own."""
+        if self.cut.lanes > 1:
+            return self.cut.varies(op.operands[1])
+        shape = self.cut.shape(slices)
+        return math.prod(shape) > FEW and _last(shape) not in op.attributes["window"].values()
+
     def block(self, block: Block, trips: float) -> float:
         return sum(self.op(op, trips) for op in block.ops)
 
@@ -132,7 +139,7 @@ class _Counter:
         found.largest = max(found.largest, self.size(op.result) if op.name == "reduce" else size)
         if size * (self.cut.lanes if self.cut.varies(op.result) else 1) > _CACHED_ELEMENTS:
             steps *= 2
-        if op.name in ("gather", "scatter") and self.cut.varies(op.operands[1]):
+        if op.name in ("gather", "scatter") and self.is_scattered(op, worked):
             return 3 * size * self.cut.lanes
         if op.name in ("reduce", "assemble") and self.cut.lanes == 1 and size > FEW:
             return steps + 4 * self.vectors(op.result) + 4
