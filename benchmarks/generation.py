@@ -1,8 +1,9 @@
 """`examples/generate_text.py` against transformers' `generate()`, and how soon it starts.
 
-Needs transformers, and downloads SmolLM2. Arguments choose among float32 and bfloat16.
+Needs transformers, and downloads SmolLM2.
 """
 
+import argparse
 import contextlib
 import io
 import pathlib
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 import transformers
 
-from .harness import Result, race, report_and_tabulate
+from .harness import Result, compile_bytecode, race, report_and_tabulate
 from .torch_peer import pinned
 
 EXAMPLE = str(pathlib.Path(__file__).parents[1] / "examples/generate_text.py")
@@ -51,6 +52,9 @@ def compare(dtype: str) -> Iterator[Result]:
     assert ours()[:same] == generate()[0].tolist()[:same]
     seconds = race({"ours": ours, "theirs": pinned(generate)}, is_warm=True)
     rates = f"{TOKENS / seconds['ours']:.0f} against {TOKENS / seconds['theirs']:.0f} tokens/s"
+    read = TOKENS * sum(weight.nbytes for weight in params.values()) / seconds["ours"]
+    temporary = example["one"].memory_analysis().temp_size_in_bytes
+    rates += f"; weights read at {read / 1e9:.0f} GB/s; {temporary / 1e6:.1f} MB temporary"
     ratio = seconds["theirs"] / seconds["ours"]
     yield Result(f"SmolLM2, {dtype}, against generate()", ratio, at_least=2, detail=rates)
 
@@ -63,12 +67,17 @@ def compare(dtype: str) -> Iterator[Result]:
     yield Result(name, elapsed / 3, at_most=1, detail=f"{elapsed:.1f} s")
 
 
-def run(dtypes: Sequence[str]) -> Iterator[Result]:
+def run(dtypes: Sequence[str], kept: str | None) -> Iterator[Result]:
+    compile_bytecode()
     transformers.logging.set_verbosity_error()
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(kept or folder):
         for dtype in dtypes:
             yield from compare(dtype)
 
 
 if __name__ == "__main__":
-    report_and_tabulate(run(sys.argv[1:] or ("float32", "bfloat16")))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dtypes", nargs="*", default=["float32", "bfloat16"])
+    parser.add_argument("--folder", help="keeps the conversions, for the next run")
+    options = parser.parse_args()
+    report_and_tabulate(run(options.dtypes, options.folder))

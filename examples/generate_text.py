@@ -19,11 +19,9 @@ if not os.path.exists(saved := f"smollm2-{dtype}.jd"):
 
     class Step(torch.nn.Sequential):  # With `update`, it also serves the model as its cache.
         def forward(self, ids, at, c):
-            def update(keys, values, layer, **_):
-                return c[layer].index_copy_(2, at, keys), c[~layer].index_copy_(2, at, values)
-
-            self.update, mask = update, (torch.arange(ROOM) <= at[:, None])[None, None]
-            return self[0](ids[None], mask, at[None], self, logits_to_keep=1).logits.argmax()
+            put, see = lambda i, x: c[i].index_copy_(2, at, x), torch.arange(ROOM) <= at[:, None]
+            self.update = lambda keys, values, layer, **_: (put(layer, keys), put(~layer, values))
+            return self[0](ids[None], see[None, None], at[None], self, logits_to_keep=1)[0].argmax()
 
     model, n = Step(hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)), torch.arange(2)
     zeros, free = [torch.zeros(1, 3, ROOM, 64).to(model[0].dtype)] * 60, {0: torch.export.Dim.AUTO}

@@ -10,6 +10,7 @@ import pickle
 import struct
 import tempfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ _MAGIC = b"jdispatch saved 1\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sQI")
 """The magic, then the pickle's length and checksum."""
 _ALIGNMENT = 64  # JAX takes over such memory without a copy.
+_PIECE, _MOST_READERS = 1 << 24, 8
+_JITTED: type = type(jax.jit(abs))
 
 
 @boundary
@@ -33,16 +36,15 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
     A program is what `jax.jit(fn).lower(*args)` or its `.compile()` returns. It is saved as machine
     code for this CPU, with the kernels that it calls.
     """
-    buffers: list[pickle.PickleBuffer] = []
-    pickled = io.BytesIO()
-    _Pickler(pickled, 5, buffer_callback=buffers.append).dump(value)
-    index = pickle.dumps((pickled.getvalue(), [buffer.raw().nbytes for buffer in buffers]), 5)
+    (pickler := _Pickler(pickled := io.BytesIO())).dump(value)
+    buffers = [buffer.raw() for buffer in pickler.buffers]
+    index = pickle.dumps((pickled.getvalue(), pickler.programs, list(map(len, buffers))))
     path = Path(path).expanduser()
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         with open(draft := Path(staging, "draft"), "wb") as file:
             file.write(_HEADER.pack(_MAGIC, len(index), zlib.crc32(index)) + index)
             for buffer in buffers:
-                file.write(bytes(-file.write(buffer.raw()) % _ALIGNMENT))
+                file.write(bytes(-file.write(buffer) % _ALIGNMENT))
         draft.replace(path)
 
 
@@ -65,29 +67,46 @@ def load(path: str | os.PathLike[str], *, programs: bool = True) -> Any:
             raise ArgumentError(f"{path} was not written by `jd.save`")
         if zlib.crc32(index := file.read(min(length, size))) != checksum:
             raise ArgumentError(f"{path} is truncated or damaged")
-        pickled, sizes = pickle.loads(index)
+        pickled, saved, sizes = pickle.loads(index)
         starts = [0, *itertools.accumulate(n + -n % _ALIGNMENT for n in sizes)]
-        # One block gets huge pages, which a mapped file or an array of each weight would not.
+        # One block gets huge pages, which a mapped file or an array for each weight would not.
         block = np.empty(starts[-1] + _ALIGNMENT, np.uint8)
         block = block[-block.ctypes.data % _ALIGNMENT :][: starts[-1]]
-        if file.readinto(block.data) != block.size:
-            raise ArgumentError(f"{path} is truncated")
+
+        def read(start: int) -> int:
+            piece = block[start : start + _PIECE].data
+            return os.preadv(file.fileno(), [piece], _HEADER.size + length + start)
+
+        # The arrays arrive while XLA loads the programs.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as readers:
+            counts = readers.map(read, range(0, block.size, _PIECE))
+            loaded = [executables.restore(data, str(path)) if programs else None for data in saved]
+            if sum(counts) != block.size:
+                raise ArgumentError(f"{path} is truncated")
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, program: bytes) -> Any:
-            return executables.restore(program, str(path)) if programs else None
+        def persistent_load(self, number: int) -> Any:
+            return loaded[number]
 
     buffers = [block[start : start + n] for start, n in zip(starts, sizes)]
     return Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 
 class _Pickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> bytes | None:
+    """Sets programs and the bytes of arrays aside."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        self.programs: list[bytes] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        super().__init__(file, 5, buffer_callback=self.buffers.append)
+
+    def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, jax.stages.Lowered):
             value = value.compile()
         if isinstance(value, jax.stages.Compiled):
-            return executables.capture(value)
-        if isinstance(value, jax.stages.Wrapped):
+            self.programs.append(executables.capture(value))
+            return len(self.programs) - 1
+        if isinstance(value, _JITTED):
             raise ArgumentError(
                 "a jitted function has no code until it has arguments: save `fn.lower(*args)`"
             )

@@ -93,8 +93,8 @@ def from_module(
 
     `apply(params, *args, **kwargs)` is a pure function that returns the module's output. If the
     module writes to its buffers, it returns `(output, updates)` and the next call takes
-    `params | updates`. If it writes to its inputs, a third result has their new values. `params`
-    holds the weights and buffers under their names in the `state_dict`.
+    `params | updates`. If it writes to its inputs, a third result has their new values, in order.
+    `params` holds the weights and buffers under their names in the `state_dict`.
 
     Args:
         dynamic_shapes: The sizes that may change between calls, as in `torch.export.export`.
