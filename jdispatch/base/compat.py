@@ -54,6 +54,8 @@ apply_primitive = _dispatch.apply_primitive
 inline_when_traced: Any = getattr(getattr(_core, "Inline", None), "JAX_EARLY", True)
 # The primitives to which XLA's partitioner gives wrong values when several of their axes are split.
 MISPARTITIONED = frozenset({"conv_general_dilated"} if _version < (0, 12) else ())
+# Whether XLA computes `asin`, `acos` and `atan` with vectors on a CPU.
+has_vector_arcs = _version >= (0, 11)
 
 # JAX then leaves our frames out of tracebacks and source locations, as it does its own.
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
+from jdispatch.base import compat
 from jdispatch.compiler.analysis.costs import UNKNOWN_TRIPS
 from jdispatch.compiler.front.bodies import LARGEST_MATRIX, LONGEST_SORT
 from jdispatch.primitive.tracing import OPAQUE
@@ -33,8 +34,11 @@ _ENDS_A_FUSION = FACTORIZATIONS | {
 }  # fmt: skip
 # XLA's products are faster once even the smallest of the three matrices is larger than this.
 _SMALL_MATRIX = 1024
-# XLA fills no vectors in a reduction of rows that are shorter than this.
-_LEAST_FULL_ROW = 16
+# XLA does these one element at a time. An element takes it as long as so many vector instructions.
+_SHORT_ROWS, _LEAST_FULL_ROW = 5, 16
+_SCALAR_MATH = {"sin": 3, "cos": 3, "pow": 8, "tan": 20, "cbrt": 20, "atan2": 40}
+_SCALAR_MATH |= {} if compat.has_vector_arcs else dict.fromkeys(("asin", "acos", "atan"), 20)
+_PLAIN_POWERS = frozenset({-1, -0.5, 0, 0.5, 1, 2, 3})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +51,8 @@ class Survey:
     passes: int = 0
     """How many of its equations XLA runs on their own, not as a part of the next."""
     factorizations: int = 0
-    in_short_rows: float = 0
-    """How many elements are reduced along a short last axis, counting every step of a loop."""
+    scalar_steps: float = 0
+    """What the work that XLA does without vectors costs it, in the steps of a `costs.Estimate`."""
 
 
 _known: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
@@ -91,22 +95,33 @@ def of(eqn: Any) -> Survey:
     bodies = list(jaxprs_in_params(eqn.params))
     if not bodies or name in _ENDS_A_FUSION:
         counts = name not in MOVES, name in _ENDS_A_FUSION, name in FACTORIZATIONS
-        return Survey(None, False, 0, *counts, _in_short_rows(eqn))
+        return Survey(None, False, 0, *counts, _scalar_steps(eqn))
     found = together(map(_of_jaxpr, bodies))
     if name not in ("scan", "while"):
         return found
     trips = eqn.params.get("length", UNKNOWN_TRIPS)
-    steps, reduced = trips * (found.equations + 2), trips * found.in_short_rows
-    return dataclasses.replace(found, in_loops=steps, equations=steps, in_short_rows=reduced)
+    steps, scalar = trips * (found.equations + 2), trips * found.scalar_steps
+    return dataclasses.replace(found, in_loops=steps, equations=steps, scalar_steps=scalar)
 
 
-def _in_short_rows(eqn: Any) -> int:
-    if not (eqn.primitive.name.startswith("reduce_") and "axes" in eqn.params):
+def _scalar_steps(eqn: Any) -> int:
+    name = eqn.primitive.name
+    if name == "pow" and _may_be_plain(eqn.invars[1]):
+        return 0
+    if name in _SCALAR_MATH and eqn.outvars[0].aval.dtype.kind == "f":
+        return _SCALAR_MATH[name] * eqn.outvars[0].aval.size
+    if not (name.startswith("reduce_") and "axes" in eqn.params):
         return 0
     x = eqn.invars[0].aval
     long_axes = [axis for axis, size in enumerate(x.shape) if size > 1][::-1]
     row = [*itertools.takewhile(eqn.params["axes"].__contains__, long_axes)]
-    return x.size if 1 < math.prod(x.shape[axis] for axis in row) < _LEAST_FULL_ROW else 0
+    return _SHORT_ROWS * x.size * (1 < math.prod(x.shape[axis] for axis in row) < _LEAST_FULL_ROW)
+
+
+def _may_be_plain(exponent: Any) -> bool:
+    if type(exponent) is Literal:
+        return not exponent.aval.shape and complex(exponent.val) in _PLAIN_POWERS
+    return not exponent.aval.shape
 
 
 def _of_jaxpr(jaxpr: Any) -> Survey:

@@ -2,7 +2,7 @@
 
 Four kinds pay: loops of small arrays, which XLA runs an operation at a time; many operations on
 small arrays, alone or mapped; operations on long rows, for which XLA makes a pass over memory
-after each reduction; and reductions of short rows, which it does an element at a time.
+after each reduction; and what it does without vectors, such as short rows' sums and `atan2`.
 """
 
 import dataclasses
@@ -26,9 +26,7 @@ from jdispatch.rewriting.splicing import Builder
 _LEAST_IN_LOOPS = 200
 _LEAST_PASSES = 8
 _LEAST_ROW_ELEMENTS = 1 << 16
-_LEAST_IN_SHORT_ROWS = 1 << 14
-# XLA takes about as long for an element of a short row as so many vector instructions do.
-_STEPS_IN_A_SHORT_ROW = 5
+_LEAST_SCALAR_STEPS = 80_000
 # Above these, for one item of a batch, XLA's threads and matrix products win.
 _MOST_ELEMENTS = 1 << 14
 _MOST_ROW_ELEMENTS = 1 << 17
@@ -202,7 +200,7 @@ def _main(eqns: Sequence[Any]) -> Any:
 def _is_promising(level: _Level, eqns: Sequence[Any], found: survey.Survey) -> bool:
     if found.obstacle or found.has_large_product:
         return False
-    return found.in_short_rows >= _LEAST_IN_SHORT_ROWS or _is_busy(eqns, found)
+    return found.scalar_steps >= _LEAST_SCALAR_STEPS or _is_busy(eqns, found)
 
 
 def _is_busy(eqns: Sequence[Any], found: survey.Survey) -> bool:
@@ -244,12 +242,12 @@ def _compiled(level: _Level, eqns: Sequence[Any], scope: Scope) -> list[_Call]:
 
 
 def _parts(level: _Level, eqns: Sequence[Any]) -> list[Sequence[Any]]:
-    """What to try if the whole is not compiled: its loops, or what leads up to its short rows."""
+    """What to try in place of the whole: its loops, or what leads up to its scalar work."""
     found = [level.survey([eqn]) for eqn in eqns]
     if loops := [n for n, each in enumerate(found) if each.in_loops >= _LEAST_IN_LOOPS]:
         span = eqns[loops[0] : loops[-1] + 1]
         return [span] if len(span) < len(eqns) else [[eqns[n]] for n in loops if len(eqns) > 1]
-    ends = [n + 1 for n, each in enumerate(found) if each.in_short_rows >= _LEAST_IN_SHORT_ROWS]
+    ends = [n + 1 for n, each in enumerate(found) if each.scalar_steps >= _LEAST_SCALAR_STEPS]
     return [eqns[: ends[-1]]] if ends and ends[-1] < len(eqns) else []
 
 
@@ -263,8 +261,8 @@ def _attempt(region: _Region, found: survey.Survey, scope: Scope) -> tuple[Calla
     )
     compiled = native.Native.of(region.jaxpr, label, is_spread)
     plan = compiled.plan
-    # A region that takes less time than XLA needs for its short rows alone pays at any size.
-    if plan.estimate.time > _STEPS_IN_A_SHORT_ROW * found.in_short_rows:
+    # A region that takes less time than XLA needs for its scalar work alone pays at any size.
+    if plan.estimate.time > found.scalar_steps:
         _check_sizes(region.eqns, found, plan)
     if is_spread and (why := shards.obstacle(plan)):
         raise Unsupported(why)
@@ -277,7 +275,7 @@ def _attempt(region: _Region, found: survey.Survey, scope: Scope) -> tuple[Calla
 def _check_sizes(eqns: Sequence[Any], found: survey.Survey, plan: Any) -> None:
     estimate = plan.estimate
     if not _is_busy(eqns, found):
-        raise Unsupported("its short rows are too small a part of its work")
+        raise Unsupported("too little of it is work that XLA does without vectors")
     if estimate.largest_product > _MOST_PRODUCT:
         raise Unsupported("XLA is faster at its large matrix products")
     if estimate.copied > max(_COPIED_AN_OPERATION * estimate.operations, _LEAST_ROW_ELEMENTS):

@@ -121,6 +121,20 @@ def test_sums_of_short_rows_are_compiled_whatever_follows(rest):
     assert_close(jd.accelerate(fn)(x), jax.jit(fn)(x), 1e-4, scale=0.1)
 
 
+@pytest.mark.parametrize(
+    ("fn", "is_compiled"),
+    [
+        (lambda x: jnp.arctan2(x, x[::-1]) + jnp.sin(x), True),
+        (lambda x: abs(x) ** 0.3 + x**2.0 + x**3.0 + x**-1.0, True),
+        (lambda x: x**2.0 + jnp.exp(x), False),
+    ],
+)
+def test_functions_that_xla_computes_without_vectors(fn, is_compiled):
+    x = normal(30_001)
+    assert ("jdispatch_compiled" in lowered(jd.accelerate(fn), x)) == is_compiled
+    assert_close(jd.accelerate(fn)(x), jax.jit(fn)(x))
+
+
 def test_the_gradient_of_short_rows():
     x, y = normal(300, 3), normal(20, 3, seed=1)
     ours, theirs = (jax.grad(total(fn), (0, 1)) for fn in (jd.accelerate(distances), distances))

@@ -21,7 +21,7 @@ _ELEMENTWISE = frozenset({
     "count_leading_zeros", "divide", "exp2", "exponential", "exponential_minus_one", "floor", "fma",
     "imag", "is_finite", "log", "log2", "log_plus_one",
     "maximum", "minimum", "multiply", "negate", "not", "or",
-    "popcnt", "power", "real", "remainder", "round_nearest_afz", "round_nearest_even", "rsqrt",
+    "popcnt", "real", "remainder", "round_nearest_afz", "round_nearest_even", "rsqrt",
     "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sine", "sqrt",
     "subtract", "tan", "tanh", "xor",
 })  # fmt: skip
@@ -85,8 +85,6 @@ class _Reader:
             return [self.block.add("empty", [], result) for result in results]
         result = results[0]
         if name in _ELEMENTWISE:
-            if name == "power" and result.dtype.kind in "iu":
-                raise Unsupported("it raises an integer to a power")
             return [
                 self.block.add(name, [self.block.spread(x, result.shape) for x in operands], result)
             ]
@@ -147,6 +145,18 @@ class _Reader:
             flips = block.add(f"shift_right_{name}", [flips, count], bits.like())
         return block.add("xor", [bits, flips], bits.like())
 
+    def read_power(self, op: Any, operands: list[Value]) -> Value:
+        """XLA too multiplies or divides for the commonest exponents."""
+        (x, y), block = operands, self.block
+        if x.dtype.kind in "iu":
+            raise Unsupported("it raises an integer to a power")
+        if (exponent := self.numbers.get(y)) == -1:
+            return block.add("divide", [block.full(x.shape, x.dtype, 1), x], x.like())
+        if exponent not in (1, 2, 3):
+            return block.add("power", operands, x.like())
+        factors = [x] * int(exponent.real)
+        return functools.reduce(lambda *pair: block.add("multiply", pair, x.like()), factors)
+
     def read_clamp(self, op: Any, operands: list[Value]) -> Value:
         low, x, high = (self.block.spread(value, operands[1].shape) for value in operands)
         return self.block.add(
@@ -166,7 +176,9 @@ class _Reader:
 
     def read_broadcast_in_dim(self, op: Any, operands: list[Value]) -> Value:
         pairs = zip(operands[0].shape, _ints(op, "broadcast_dimensions"))
-        return self._view(op, operands[0], [Along(None if n == 1 else axis) for n, axis in pairs])
+        result = self._view(op, operands[0], [Along(None if n == 1 else axis) for n, axis in pairs])
+        self.numbers[result] = self.numbers.get(operands[0])
+        return result
 
     def read_transpose(self, op: Any, operands: list[Value]) -> Value:
         order, (block, product) = (
