@@ -11,6 +11,7 @@ from jdispatch.foreign.llvm.math.values import (
     at_least,
     at_most,
     fma,
+    horner,
     inlined,
     polynomial,
     rounded,
@@ -69,25 +70,37 @@ def expm1(x: Value) -> Value:
     return where(x <= _just_inside(x, x.info.max), result, x + math.inf)
 
 
-def _saturating_expm1(x: Value) -> Value:
-    """`expm1` of a moderate `x`, for callers whose need of digits falls as `abs(x)` grows."""
-    n, integer = rounded(x, 1 / series.LN2)
-    scale = x.with_bits((integer << x.info.nmant) + x.like(1).bits)
-    return fma(scale, _small_expm1(fma(n, -series.LN2, x)), scale - 1)
+def _power_of_two(x: Value, factor: Fraction) -> tuple[Value, Value]:
+    """The integer `n` nearest to a moderate `x * factor`, and `2**n`."""
+    n, integer = rounded(x, factor, x.info.maxexp - 1)
+    return n, x.with_bits(integer << x.info.nmant)
 
 
 @inlined
 def tanh(x: Value) -> Value:
-    grown = _saturating_expm1(at_most(abs(x), 20) * 2)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    """From the sum of two angles, of which the larger has the tangent `(2**n - 1) / (2**n + 1)`."""
+    x = at_least(at_most(x, 20), -20)
+    n, scale = _power_of_two(x, 2 / series.LN2)
+    r = fma(n, -series.LN2 / 2, x)
+    small = r * horner(r * r, [1, *series.tanh(_bits(x))])
+    less, more = 1 - scale, scale + 1  # With these signs, -0.0 stays what it is.
+    return fma(more, small, -less) / fma(-less, small, more)
 
 
 @inlined
 def erf(x: Value) -> Value:
-    negative = -at_most(abs(x), series.ERF_LIMITS[x.info.bits])
-    coefficients = series.erf[x.info.bits](_bits(x))
-    slope = polynomial(negative, [c * (-1) ** k for k, c in enumerate(coefficients)])
-    return _saturating_expm1(fma(negative, slope, negative)).intrinsic("copysign", x)
+    if x.info.bits == 32:  # For doubles, this polynomial would be too long.
+        x = at_least(at_most(x, 4.5), -4.5)
+        z = x * x
+        u = fma(x * z, horner(z, series.short_erf(_bits(x))), x)
+        return u / fma(u, u, math.pi / 4).intrinsic("sqrt")
+    negative = -at_most(abs(x), series.ERF_LIMIT)
+    slope = polynomial(negative, [c * (-1) ** k for k, c in enumerate(series.erf(_bits(x)))])
+    exponent = fma(negative, slope, negative)
+    n, scale = _power_of_two(exponent, 1 / series.LN2)
+    return fma(scale, _small_expm1(fma(n, -series.LN2, exponent)), scale - 1).intrinsic(
+        "copysign", x
+    )
 
 
 def _exponent(x: Value) -> Value:

@@ -132,13 +132,35 @@ def atan(z: Decimal) -> tuple[Decimal, Decimal]:
     return (ratio - 1) / z, z / ratio
 
 
-def _erf(x: Decimal) -> tuple[Decimal, Decimal]:
+@_fitted(0, 0.0301)
+def tanh(z: Decimal) -> tuple[Decimal, Decimal]:
+    """`tanh(r) = r + r**3 * P(z)`, where `z = r**2`."""
+    grown = (2 * z.sqrt()).exp()
+    return ((grown - 1) / (grown + 1) / z.sqrt() - 1) / z, z
+
+
+def _half_root_pi() -> Decimal:
+    return (Decimal(PI.numerator) / PI.denominator).sqrt() / 2
+
+
+def _erf(x: Decimal) -> Decimal:
+    return _sum(x / _half_root_pi(), lambda k: 2 * x * x / (2 * k + 1)) * (-x * x).exp()
+
+
+@_fitted(0, 15.6)
+def short_erf(z: Decimal) -> tuple[Decimal, Decimal]:
+    """`erf(x) = u / sqrt(u**2 + pi / 4)`, where `u = x + x**3 * P(z)` and `z = x**2`."""
+    value = _erf(z.sqrt())
+    ratio = value / (1 - value**2).sqrt() * _half_root_pi() / z.sqrt()
+    return (ratio - 1) / z, z / ratio * (1 - value**2)
+
+
+# From here on, `erf` of a double rounds to 1.
+ERF_LIMIT = 5.95
+
+
+@_fitted(0, ERF_LIMIT)
+def erf(x: Decimal) -> tuple[Decimal, Decimal]:
     """`erf(x) = -expm1(-x - x * P(x))`."""
-    root_pi = (Decimal(PI.numerator) / PI.denominator).sqrt()
-    erf = _sum(2 * x / root_pi, lambda k: 2 * x * x / (2 * k + 1)) * (-x * x).exp()
-    return -(1 - erf).ln() / x - 1, x * (1 - erf) / erf
-
-
-# From where `erf` rounds to 1, by the width of the float.
-ERF_LIMITS = {32: 3.95, 64: 5.95}
-erf = {width: _fitted(0, limit)(_erf) for width, limit in ERF_LIMITS.items()}
+    value = _erf(x)
+    return -(1 - value).ln() / x - 1, x * (1 - value) / value

@@ -139,10 +139,15 @@ def polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
     return x.like(terms[0])
 
 
-def rounded(x: Value, factor: Any) -> tuple[Value, Value]:
-    """The integer nearest to `x * factor`: as a float, and in the low bits of an integer."""
+def horner(x: Value, coefficients: Sequence[Any]) -> Value:
+    """As `polynomial`, in the fewest steps, each of which waits for the one before."""
+    return functools.reduce(lambda total, term: fma(x, total, term), reversed(coefficients))
+
+
+def rounded(x: Value, factor: Any, bias: int = 0) -> tuple[Value, Value]:
+    """The integer nearest to `x * factor`: as a float, and plus `bias` in an integer's low bits."""
     # Floats of this size have no bits left for a fraction.
-    shifter = 1.5 * 2.0**x.info.nmant
+    shifter = 1.5 * 2.0**x.info.nmant + bias
     shifted = fma(x, factor, shifter)
     return shifted - shifter, shifted.bits
 
