@@ -99,7 +99,10 @@ class Place:
             is_whole = lanes >= width
         else:  # Masks cost nothing under AVX-512.
             is_whole = as_integer(lanes).equals(-1) & int(not cpu.has("avx512f"))
-        with self.builder.if_else(is_whole.ir, likely=None if lanes.is_vector else True) as (whole, part):
+        with self.builder.if_else(is_whole.ir, likely=None if lanes.is_vector else True) as (
+            whole,
+            part,
+        ):
             with whole:
                 yield None
             with part:

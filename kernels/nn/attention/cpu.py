@@ -17,13 +17,13 @@ from jdispatch.simd import (
     LANES,
     aligned_empty,
     any_lane,
-    exp,
     first_lanes,
     fma,
     lane_numbers,
     load,
     load_first,
     never_inline,
+    prefetch,
     share,
     splat,
     store,
@@ -32,13 +32,16 @@ from jdispatch.simd import (
     where,
 )
 
+from ..shared.cpu_rows import decay
 from ..shared.products import Shape, multiply
 from ..shared.tile import PANEL
 from .traced import MASKED_LOGIT
 
 STRIP = 2 * LANES
 # So many terms are summed in registers. Their operands stay in the first-level cache.
-DEPTH = 64
+DEPTH = 128
+# The processor does not foresee reads that skip the other heads, so rows are asked for early.
+ROWS_AHEAD = 8
 
 Matrix = tuple[np.ndarray, int, int]
 """A flat array, the position of the first element, and the distance between rows."""
@@ -116,16 +119,24 @@ def key_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
 
 
 @jd.numba_helper(borrows=True)
-def _copy(out: Matrix, source: Matrix, rows: int, columns: int) -> bool:
-    """Copies a matrix, and tells whether it is all finite."""
+def _copy(out: Matrix, source: Matrix, rows: int, columns: int, factor: float) -> bool:
+    """Copies a matrix times `factor`, and tells whether that is all finite."""
     never_inline()
     flaws = splat(out[0], 0)
     for row in range(rows):
         for j in range(0, columns, LANES):
-            x = load_first(source[0], source[1] + row * source[2] + j, columns - j, 0)
+            prefetch(out[0], out[1] + (row + ROWS_AHEAD) * out[2] + j)
+            prefetch(source[0], source[1] + (row + ROWS_AHEAD) * source[2] + j)
+            x = load_first(source[0], source[1] + row * source[2] + j, columns - j, 0) * factor
             store_first(out[0], out[1] + row * out[2] + j, columns - j, x)
-            flaws += x * 0
+            flaws = fma(x, 0, flaws)
     return not any_lane(flaws != 0)
+
+
+@jd.numba_helper(inline=True, borrows=True)
+def _rescale(columns: np.ndarray, rows: int, factors: Any) -> None:
+    for at in range(0, rows * STRIP, STRIP):
+        store(columns, at, load(columns, at, STRIP) * factors)
 
 
 @jd.numba_helper
@@ -170,23 +181,44 @@ def _horizon(like: np.ndarray, p: Problem, strip: Strip, lane: int) -> Any:
     return lane_numbers(like) + (strip.first + lane if p.is_causal else np.inf)
 
 
+@jd.numba_helper(inline=True, borrows=True)
+def _unhidden(visible: np.ndarray, keys: int, p: Problem, query: int) -> int:
+    """So many of the first keys are seen by `query` and all after it, for sure."""
+    return 0 if len(visible) else min(keys, query + 1) if p.is_causal else keys
+
+
+class Softmax(NamedTuple):
+    """A strip's arrays of `[key, query]`. An absent bias or mask is empty."""
+
+    weights: np.ndarray
+    biases: np.ndarray
+    visible: np.ndarray
+    inverses: np.ndarray
+    """What makes each query's weights add up to 1."""
+
+
+@jd.numba_helper
+def _softmax_arrays(p: Problem, has_bias: bool, has_mask: bool) -> Softmax:
+    return Softmax(
+        _scratch(p.s, STRIP), _scratch(p.s * has_bias, STRIP), _scratch(p.s * has_mask, STRIP),
+        _scratch(1, STRIP),
+    )  # fmt: skip
+
+
 @jd.numba_helper(borrows=True)
-def _softmax(
-    weights: np.ndarray,
-    biases: np.ndarray,
-    visible: np.ndarray,
-    keys: int,
-    p: Problem,
-    strip: Strip,
-) -> bool:
+def _softmax(softmax: Softmax, keys: int, p: Problem, strip: Strip) -> bool:
     """Turns products into weights. Tells whether any further, hidden key would get weight 0."""
     never_inline()
-    is_settled = True
+    (weights, biases, visible, inverses), is_settled = softmax, True
     for lane in range(0, strip.size, LANES):
         peak, horizon = splat(weights, -np.inf), _horizon(weights, p, strip, lane)
-        for key in range(keys):
+        plain = 0 if len(biases) else _unhidden(visible, keys, p, strip.first + lane)
+        for at in range(lane, plain * STRIP, STRIP):
+            logit = load(weights, at)
+            peak = where(logit > peak, logit, peak)
+        for key in range(plain, keys):
             at = key * STRIP + lane
-            logit = load(weights, at) * p.scale
+            logit = load(weights, at)
             if len(biases):
                 logit += load(biases, at)
             if len(visible):
@@ -198,13 +230,11 @@ def _softmax(
         for start in range(0, keys, DEPTH):  # Sums of sums stay accurate on long rows.
             part = splat(weights, 0)
             for at in range(start * STRIP + lane, min(start + DEPTH, keys) * STRIP, STRIP):
-                weight = exp(load(weights, at) - peak)
+                weight = decay(load(weights, at) - peak)
                 store(weights, at, weight)
                 part += weight
             total += part
-        inverse = 1 / total
-        for at in range(lane, keys * STRIP, STRIP):
-            store(weights, at, load(weights, at) * inverse)
+        store(inverses, lane, 1 / total)
         sees_nothing_or_nan = where(peak > MASKED_LOGIT, total * 0, 1) != 0
         is_settled &= not any_lane(sees_nothing_or_nan & first_lanes(weights, strip.size - lane))
     return is_settled
@@ -212,25 +242,20 @@ def _softmax(
 
 @jd.numba_helper(borrows=True)
 def _weigh(
-    weights: np.ndarray,
-    keys: np.ndarray,
-    queries: np.ndarray,
-    biases: np.ndarray,
-    visible: np.ndarray,
-    p: Problem,
-    strip: Strip,
+    softmax: Softmax, keys: np.ndarray, queries: np.ndarray, p: Problem, strip: Strip,
     may_skip: bool,
-) -> int:
-    """Fills `weights[key, query]`, and returns how many keys count."""
-    seen = p.s
+) -> int:  # fmt: skip
+    """Fills in the weights, given the scaled `queries`, and returns how many keys count."""
+    never_inline()
+    seen, weights = p.s, softmax.weights
     if may_skip and p.is_causal:
         seen = min(seen, strip.first + strip.size)
-    if may_skip and len(visible):
-        seen = _reach(visible, seen, strip)
+    if may_skip and len(softmax.visible):
+        seen = _reach(softmax.visible, seen, strip)
     while True:
         shape = seen, strip.size, p.h
         _multiply((weights, 0, STRIP), (keys, 0, p.width), (queries, 0, STRIP), shape, False, False)
-        if _softmax(weights, biases, visible, seen, p, strip) and may_skip:
+        if _softmax(softmax, seen, p, strip) and may_skip:
             return _reach(weights, seen, strip)
         if seen == p.s:
             return seen
@@ -239,12 +264,13 @@ def _weigh(
 
 @jd.numba_helper(borrows=True)
 def _mix(
-    out: Matrix, mixed: np.ndarray, weights: np.ndarray, rows: np.ndarray, seen: int, p: Problem,
-    strip: Strip,
+    out: Matrix, mixed: np.ndarray, weights: np.ndarray, rows: np.ndarray, factors: Any, seen: int,
+    p: Problem, strip: Strip,
 ) -> None:  # fmt: skip
-    """Sets `out` to each query's weighted sum of `rows`, by way of the scratch array `mixed`."""
+    """Sets `out` to each query's weighted sum of `rows` times its factor, by way of `mixed`."""
     shape = p.h, strip.size, seen
     _multiply((mixed, 0, STRIP), (rows, 0, p.width), (weights, 0, STRIP), shape, True, False)
+    _rescale(mixed, p.h, factors)
     transpose(out, (mixed, 0, STRIP), p.h, strip.size)
 
 
@@ -261,39 +287,38 @@ def forward(
     out: np.ndarray,
 ) -> None:
     p = describe(query, key, scale, is_causal)
-    keys, values = _scratch(p.s, p.width), _scratch(p.s, p.width)
-    queries, weights = _scratch(p.h, STRIP), _scratch(p.s, STRIP)
-    biases = _scratch(0 if bias is None else p.s, STRIP)
-    visible = _scratch(0 if mask is None else p.s, STRIP)
-    strips = -(-p.t // STRIP)
+    keys, values, queries = _scratch(p.s, p.width), _scratch(p.s, p.width), _scratch(p.h, STRIP)
+    softmax = _softmax_arrays(p, bias is not None, mask is not None)
+    # Causality hides half of a strip's last keys, which counts in short sequences.
+    size = min(PANEL, STRIP) if p.is_causal and p.t <= 512 else STRIP
+    strips = -(-p.t // size)
     held, is_finite = -1, False
-    start, stop = share(task, n_tasks, query.size // (p.t * p.h) * strips)
+    # Later queries see more keys. If they go first, the threads finish together.
+    start, stop = share(n_tasks - 1 - task, n_tasks, query.size // (p.t * p.h) * strips)
     for number in range(start, stop):
-        head, first = number // strips, number % strips * STRIP
-        strip = Strip(head // p.n, head % p.n, first, min(STRIP, p.t - first))
+        head, first = number // strips, number % strips * size
+        strip = Strip(head // p.n, head % p.n, first, min(size, p.t - first))
         if held != head // (p.n // p.k):
             held = head // (p.n // p.k)
-            _copy((keys, 0, p.width), key_rows(key, p, strip), p.s, p.h)
-            is_finite = _copy((values, 0, p.width), key_rows(value, p, strip), p.s, p.h)
+            _copy((keys, 0, p.width), key_rows(key, p, strip), p.s, p.h, 1.0)
+            is_finite = _copy((values, 0, p.width), key_rows(value, p, strip), p.s, p.h, 1.0)
         transpose((queries, 0, STRIP), query_rows(query, p, strip), strip.size, p.h)
+        _rescale(queries, p.h, splat(queries, p.scale, STRIP))
         if bias is not None:
-            _spread(biases, bias, find_plane(bias, query.shape, strip), p, strip)
+            _spread(softmax.biases, bias, find_plane(bias, query.shape, strip), p, strip)
         if mask is not None:
-            _spread(visible, mask, find_plane(mask, query.shape, strip), p, strip)
-        seen = _weigh(weights, keys, queries, biases, visible, p, strip, is_finite)
-        _mix(query_rows(out, p, strip), queries, weights, values, seen, p, strip)
+            _spread(softmax.visible, mask, find_plane(mask, query.shape, strip), p, strip)
+        seen = _weigh(softmax, keys, queries, p, strip, is_finite)
+        inverses = load(softmax.inverses, 0, STRIP)
+        _mix(query_rows(out, p, strip), queries, softmax.weights, values, inverses, seen, p, strip)
 
 
 @jd.numba_helper(borrows=True)
 def _softmax_backward(
-    slopes: np.ndarray,
-    weights: np.ndarray,
-    visible: np.ndarray,
-    keys: int,
-    p: Problem,
-    strip: Strip,
+    slopes: np.ndarray, softmax: Softmax, keys: int, p: Problem, strip: Strip
 ) -> None:
-    """Turns the weights' gradient into the logits'."""
+    """Turns the weights' gradient into the logits', and makes the weights add up to 1."""
+    weights, _, visible, inverses = softmax
     for lane in range(0, strip.size, LANES):
         mean, horizon = splat(weights, 0), _horizon(weights, p, strip, lane)
         for start in range(0, keys, DEPTH):
@@ -301,12 +326,18 @@ def _softmax_backward(
             for at in range(start * STRIP + lane, min(start + DEPTH, keys) * STRIP, STRIP):
                 part = fma(load(weights, at), load(slopes, at), part)
             mean += part
+        inverse, plain = load(inverses, lane), _unhidden(visible, keys, p, strip.first + lane)
+        mean *= inverse
         for key in range(keys):
             at = key * STRIP + lane
-            slope = load(weights, at) * (load(slopes, at) - mean)
-            if len(visible):
-                slope = where(load(visible, at) != 0, slope, 0)
-            store(slopes, at, where(horizon >= key, slope, 0))
+            weight = load(weights, at) * inverse
+            slope = weight * (load(slopes, at) - mean)
+            if key >= plain:
+                if len(visible):
+                    slope = where(load(visible, at) != 0, slope, 0)
+                slope = where(horizon >= key, slope, 0)
+            store(weights, at, weight)
+            store(slopes, at, slope)
 
 
 def backward(
@@ -329,40 +360,36 @@ def backward(
     p = describe(query, key, scale, is_causal)
     keys, values = _scratch(p.s, p.width), _scratch(p.s, p.width)
     dkeys, dvalues = _scratch(p.s, p.width), _scratch(p.s, p.width)
-    weights, slopes = _scratch(p.s, STRIP), _scratch(p.s, STRIP)
+    softmax, slopes = _softmax_arrays(p, bias is not None, mask is not None), _scratch(p.s, STRIP)
     columns, rows = _scratch(p.h, STRIP), _scratch(2 * STRIP, p.width)
     queries, grads = (rows, 0, p.width), (rows, STRIP * p.width, p.width)
-    biases = _scratch(0 if bias is None else p.s, STRIP)
-    visible = _scratch(0 if mask is None else p.s, STRIP)
+    weight, slope = (softmax.weights, 0, STRIP), (slopes, 0, STRIP)
     start, stop = share(task, n_tasks, query.size // (p.t * p.h))
     for head in range(start, stop):
         whole = Strip(head // p.n, head % p.n, 0, p.t)
-        is_finite = _copy((keys, 0, p.width), key_rows(key, p, whole), p.s, p.h)
-        is_finite &= _copy((values, 0, p.width), key_rows(value, p, whole), p.s, p.h)
+        is_finite = _copy((keys, 0, p.width), key_rows(key, p, whole), p.s, p.h, 1.0)
+        is_finite &= _copy((values, 0, p.width), key_rows(value, p, whole), p.s, p.h, 1.0)
         dkeys[:] = dvalues[:] = 0
         for first in range(0, p.t, STRIP):
             strip = Strip(whole.batch, whole.head, first, min(STRIP, p.t - first))
-            may_skip = is_finite & _copy(queries, query_rows(query, p, strip), strip.size, p.h)
-            may_skip &= _copy(grads, query_rows(grad, p, strip), strip.size, p.h)
+            may_skip = _copy(queries, query_rows(query, p, strip), strip.size, p.h, p.scale)
+            may_skip &= _copy(grads, query_rows(grad, p, strip), strip.size, p.h, 1.0) & is_finite
             if bias is not None:
-                _spread(biases, bias, find_plane(bias, query.shape, strip), p, strip)
+                _spread(softmax.biases, bias, find_plane(bias, query.shape, strip), p, strip)
             if mask is not None:
-                _spread(visible, mask, find_plane(mask, query.shape, strip), p, strip)
+                _spread(softmax.visible, mask, find_plane(mask, query.shape, strip), p, strip)
             transpose((columns, 0, STRIP), queries, strip.size, p.h)
-            seen = _weigh(weights, keys, columns, biases, visible, p, strip, may_skip)
+            seen = _weigh(softmax, keys, columns, p, strip, may_skip)
             over_queries, over_features = (seen, p.h, strip.size), (seen, strip.size, p.h)
-            _multiply((dvalues, 0, p.width), (weights, 0, STRIP), grads, over_queries, False, True)
-
             transpose((columns, 0, STRIP), grads, strip.size, p.h)
-            slope = slopes, 0, STRIP
             _multiply(slope, (values, 0, p.width), (columns, 0, STRIP), over_features, False, False)
-            _softmax_backward(slopes, weights, visible, seen, p, strip)
+            _softmax_backward(slopes, softmax, seen, p, strip)
             if bias_keys:
                 slopes[seen * STRIP :] = 0
                 transpose((dbias.ravel(), (head * p.t + first) * p.s, p.s), slope, p.s, strip.size)
-            for at in range(0, seen * STRIP, LANES):
-                store(slopes, at, load(slopes, at) * p.scale)
+            _multiply((dvalues, 0, p.width), weight, grads, over_queries, False, True)
             _multiply((dkeys, 0, p.width), slope, queries, over_queries, False, True)
-            _mix(query_rows(dquery, p, strip), columns, slopes, keys, seen, p, strip)
-        _copy(key_rows(dkey, p, whole), (dkeys, 0, p.width), p.s, p.h)
-        _copy(key_rows(dvalue, p, whole), (dvalues, 0, p.width), p.s, p.h)
+            factors = splat(slopes, p.scale, STRIP)
+            _mix(query_rows(dquery, p, strip), columns, slopes, keys, factors, seen, p, strip)
+        _copy(key_rows(dkey, p, whole), (dkeys, 0, p.width), p.s, p.h, 1.0)
+        _copy(key_rows(dvalue, p, whole), (dvalues, 0, p.width), p.s, p.h, 1.0)

@@ -6,15 +6,25 @@ from typing import Any
 import numpy as np
 
 import jdispatch as jd
-from jdispatch.simd import LANES, fma, load_first, prefetch, share, splat, store_first, sum_lanes
+from jdispatch.simd import (
+    LANES,
+    fma,
+    load_first,
+    prefetch,
+    share,
+    splat,
+    store,
+    store_first,
+    sum_lanes,
+)
 
-from ..shared.cpu_rows import exponentiate
+from ..shared.cpu_rows import decay, peak_of
 from ..shared.products import from_bits
-from .cpu import DEPTH, Strip, describe, find_plane, key_rows, query_rows
+from .cpu import ROWS_AHEAD, Strip, describe, find_plane, key_rows, query_rows
 from .traced import MASKED_LOGIT
 
-# The processor does not foresee reads that skip the other heads, so keys are asked for early.
-LOOKAHEAD = 8
+# So many values are added up apart, for accuracy, and fetched ahead.
+DEPTH = 64
 
 
 @jd.numba_helper
@@ -56,13 +66,18 @@ def forward(is_bfloat16: bool) -> Callable[..., None]:
                     continue
                 at, product = first + i * step, splat(query, 0)
                 for j in range(0, p.h, LANES):
-                    prefetch(key, at + LOOKAHEAD * step + j)
+                    prefetch(key, at + ROWS_AHEAD * step + j)
                     part = read(key, at + j, p.h - j)
                     product = fma(load_first(query, own + j, p.h - j, 0), part, product)
                 logits[i] = sum_lanes(product) * np.float32(p.scale)
                 if bias is not None:
                     logits[i] += bias.flat[biases[0] + i * biases[1]]
-            inverse = np.float32(1) / exponentiate(logits, 0, p.s, weights)[1]
+            peak, total = peak_of(logits, 0, p.s), 0.0
+            for i in range(0, p.s, LANES):
+                terms = decay(load_first(logits, i, p.s - i, -np.inf) - peak)
+                store(weights, i, terms)
+                total += sum_lanes(terms)
+            inverse = np.float32(1 / total)
             for run in range(0, p.s, DEPTH):
                 end = min(run + DEPTH, p.s)
                 for j in range(0, p.h, LANES):

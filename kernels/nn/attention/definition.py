@@ -138,7 +138,7 @@ def _after_grad(function: Any) -> Any:
 def _forward_tasks(query: Any, key: Any, *others: Any, **options: Any) -> int:
     # A task copies each head's keys and values, so it needs many queries to use them on.
     *batch, t, n, _ = query.shape
-    return task_count(_products(query, key) // 4, math.prod(batch) * n * -(-t // 128))
+    return task_count(_products(query, key) // 4, math.prod(batch) * n * -(-t // 256))
 
 
 def _decoding_tasks(query: Any, key: Any, *others: Any, **options: Any) -> int:
