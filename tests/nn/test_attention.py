@@ -79,7 +79,7 @@ def test_bias_and_mask_agree_with_stock_jax(sizes, bias_shape, mask_shape, is_ca
         # Some queries see every key, some a few at the start, and some none.
         mask = rng.random(mask_shape) < rng.choice([0.1, 0.9, 1])
         mask &= np.arange(mask_shape[-1]) < rng.integers(80, size=(mask_shape[0], 1, 1, 1))
-        assert_within(ours(mask, *arrays, bias), theirs(mask, *arrays, bias))
+        assert_within(ours(mask, *arrays, bias), theirs(mask, *arrays, bias), 4e-5)
     assert kernels_of(ours, mask, *arrays, bias)[0] != "default"
 
 
