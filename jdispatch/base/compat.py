@@ -142,17 +142,28 @@ def keep_in_loops(kind: type) -> None:
     _effects.partial_eval_kept_effects.add_type(kind)
 
 
+_HOIST: Any = getattr(_loops, "_scan_known_hoisting", None)
+_MOVED_WHOLE = {
+    "_while_partial_eval": "`while_loop`",
+    "process_custom_jvp_call": "`custom_jvp` function",
+    "process_custom_vjp_call": "`custom_vjp` function",
+}
+
+
 def never_hoist(primitive: _core.Primitive, applies: Callable[..., bool]) -> None:
     """Keeps the equations for which `applies(*operand_types, **params)` inside their `scan`.
 
     To differentiate a `scan`, JAX 0.10 moves out of it whatever has the same operands at each turn,
     effects or not. Only the stack tells that partial evaluation from the others.
     """
-    hoist: Any = getattr(_loops, "_scan_known_hoisting", None)
 
     def rule(trace: Any, /, *tracers: Any, **params: Any) -> Any:
-        if not (applies(*(x.aval for x in tracers), **params) and _is_hoisting(hoist, primitive)):
+        frames = applies(*(x.aval for x in tracers), **params) and hoisting_frames(primitive)
+        if not frames:
             return trace.default_process_primitive(primitive, tracers, params)
+        for frame in frames:
+            if frame.f_code.co_name in ("_cond_partial_eval", "_scan_partial_eval"):
+                frame.f_locals["trace"].effect_handles.append(_StagedLater(frame))
         operands = [trace.instantiate_const(x) for x in tracers]
         types, effects = primitive.abstract_eval(*(x.aval for x in operands), **params)
         unknown = map(_partial_eval.PartialVal.unknown, types)
@@ -165,28 +176,42 @@ def never_hoist(primitive: _core.Primitive, applies: Callable[..., bool]) -> Non
             result.recipe = eqn
         return results
 
-    if hoist:
+    if _HOIST:
         _partial_eval.custom_partial_eval_rules[primitive] = rule
 
 
-def _is_hoisting(hoist: Any, primitive: _core.Primitive) -> bool:
-    """Raises if JAX would move or drop the loop or the branch around `primitive` all the same."""
-    is_lost = False
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is hoist.__code__:
-            if is_lost:
-                raise UnsupportedError(
-                    f"{primitive.name} has effects, and this JAX would lose them as it "
-                    "differentiates a `scan`, because the `cond` or `while_loop` around the call "
-                    "is decided in the same way at every step. Decide it from the scan's carry, "
-                    "or use JAX 0.12"
-                )
-            return True
-        if frame.f_code.co_name == "_while_partial_eval":
-            is_lost |= all(x.pval.is_known() for x in frame.f_locals["tracers"])
-        elif frame.f_code.co_name == "_cond_partial_eval":
-            is_lost |= not frame.f_locals["branches"][0].out_avals
-    return False
+def hoisting_frames(primitive: _core.Primitive) -> list[Any]:
+    """The frames within JAX's hoisting, if it is running. Raises if that will move `primitive`."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())] if _HOIST else []
+    inside = list(itertools.takewhile(lambda frame: frame.f_code is not _HOIST.__code__, frames))
+    if len(inside) == len(frames):
+        return []
+    for frame in (frame for frame in inside if frame.f_code.co_name in _MOVED_WHOLE):
+        trace = frame.f_locals.get("trace") or frame.f_locals["self"]
+        if type(trace) is _partial_eval.JaxprTrace and all(
+            trace.to_jaxpr_tracer(x).is_known() for x in frame.f_locals["tracers"]
+        ):
+            raise UnsupportedError(
+                f"{primitive.name} has effects, and this JAX would lose them as it differentiates "
+                f"a `scan`, because the {_MOVED_WHOLE[frame.f_code.co_name]} around the call gets "
+                "the same values at every step. Pass it the scan's carry, or use JAX 0.12"
+            )
+    return inside
+
+
+class _StagedLater:
+    """An `EffectHandle` for the equation that a running rule of JAX's is about to make."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+
+    @property
+    def recipe(self) -> Any:
+        return self._frame.f_locals["eqn"]
+
+    @property
+    def parents(self) -> list[Any]:
+        return list(self.recipe.in_tracers)
 
 
 def allows_explicit_x64() -> bool:

@@ -16,6 +16,7 @@ from jdispatch.primitive.template import Template
 from jdispatch.registry import contexts
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.objects import traced_on
+from jdispatch.registry.traits import SideEffect
 from jdispatch.schema import PADDING_ADVICE, Argument, Role, Schema, message, split_arguments
 
 CALL = "@call"
@@ -182,6 +183,8 @@ class OperatorPrimitive(Primitive):
         call = params.pop(CALL, None)
         if call is None or any(params.get(k) is not v for k, v in call.attributes.items()):
             call = self._with_attributes(call, operands, params)
+        if self.entry.read().trait(SideEffect):
+            compat.hoisting_frames(self)
         return super().bind(*operands, **call.attributes, **{CALL: call})
 
     def _with_attributes(

@@ -226,16 +226,55 @@ def test_a_mapped_loop_makes_its_calls_only_if_all_elements_stop_together(counti
         jax.vmap(lambda x: jax.lax.cond(x > 15, note, lambda x: None, x))(x)
 
 
+def branch(f):
+    return lambda x: jax.lax.cond(x > 0, f, lambda x: None, x)
+
+
+def in_scan(f):
+    return lambda x: jax.lax.scan(lambda *_: (None, f(x)), None, length=1)[1]
+
+
+def with_own_rule(f):
+    g = jax.custom_jvp(lambda x: (f(x), x)[1])
+    g.defjvp(lambda primals, tangents: (g(*primals), *tangents))
+    return g
+
+
+def calls_in_a_differentiated_scan(log, call):
+    def step(h, _):
+        call(jnp.float32(7))
+        return 2 * h, None
+
+    assert jax.grad(lambda x: jax.lax.scan(step, x, length=3)[0])(1.0) == 8
+    jax.effects_barrier()
+    return log
+
+
 @pytest.mark.parametrize(
-    "once",
+    "wrap",
     [
-        lambda note: jax.lax.cond(jnp.float32(1) > 0, note, lambda x: None, jnp.float32(7)),
-        lambda note: jax.lax.while_loop(lambda go: go, lambda _: bool(note(jnp.float32(7))), True),
+        branch,
+        lambda f: lambda x: jax.lax.cond(x > 0, lambda x: (f(x), x)[1], lambda x: x, x),
+        lambda f: branch(jax.jit(branch(f))),
+        in_scan,
+        lambda f: in_scan(branch(f)),
     ],
 )
-def test_a_constant_branch_or_loop_in_a_differentiated_scan_is_right_or_refused(counting, once):
+def test_a_constant_branch_in_a_differentiated_scan_makes_its_calls(counting, wrap):
+    log, tick, _ = counting
+    assert calls_in_a_differentiated_scan(log, wrap(lambda x: (tick(x), None)[1])) == [7] * 3
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: lambda x: jax.lax.while_loop(lambda go: go, lambda _: bool(f(x)), True),
+        with_own_rule,
+        jax.checkpoint,
+        jd.accelerate,
+    ],
+)
+def test_other_constant_code_in_a_differentiated_scan_is_right_or_refused(counting, wrap):
     log, _, note = counting
-    with contextlib.suppress(jd.UnsupportedError):
-        jax.grad(lambda x: jax.lax.scan(lambda h, _: (2 * h, once(note)), x, length=3)[0])(1.0)
-        jax.effects_barrier()
-        assert log == [7] * 3
+    with contextlib.suppress(NotImplementedError):
+        assert calls_in_a_differentiated_scan(log, wrap(note)) == [7] * 3
