@@ -90,6 +90,33 @@ def test_an_intrinsic_follows_a_global_that_it_read_while_typing(ns):
         assert record(scope["kernel"], {}).doubt() is None
 
 
+@pytest.mark.parametrize(
+    ("decorator", "use"),
+    [
+        ("overload(outer)", "outer(x)"),
+        ("overload_method(numba.types.Array, 'renewed')", "x.renewed()"),
+    ],
+)
+def test_an_overload_follows_its_globals_and_its_latest_definition(ns, decorator, use):
+    scope = cell(
+        f"""
+        from numba.extending import overload, overload_method
+        def outer(x): pass
+        def inner(): pass
+        overload(inner)(lambda: lambda: K)
+        def kernel(x, out): out[1] = {use}
+        """
+    )
+    definition = f"""
+        @{decorator}
+        def _(x): return lambda x: inner() + {{}}
+    """
+    for number, (scope["K"], shift) in enumerate([(1, 10), (2, None), (2, 20)]):
+        if shift:
+            exec(textwrap.dedent(definition.format(shift)), scope)
+        assert second_element(ns, f"f{number}", scope["kernel"]) == [11, 12, 22][number]
+
+
 def test_a_kernel_with_a_doubt_is_compiled_once_for_all_sizes(ns):
     op = jd.op(f"{ns}::f{SCHEMA}")(jd.numba_kernel(calling(numba.vectorize(lambda v: v + 8))))
     texts = [jax.jit(op).lower(jnp.ones(n)).as_text() for n in (2, 3)]
@@ -158,10 +185,9 @@ PROGRAM = """
     overload(np.fix)(lambda x: lambda x: x * N)
     overload_method(numba.types.Array, "mine")(lambda x: lambda x: x[0] * N)
 
-    @overload(operator.matmul)
-    def _(a, b):
-        if isinstance(a, numba.types.Float):
-            return lambda a, b: a * N
+    for result in ("0", "a * N"):  # The later definition replaces the earlier.
+        exec(f"def product(a, b): return (lambda a, b: {result}) if a == numba.float32 else None")
+        overload(operator.matmul)(product)
 
     results = []
     values = "library.jitable(v)", "library.overloaded(v)", "np.fix(v)", "x.mine()", "v @ 1"

@@ -156,7 +156,7 @@ def test_an_exception_reaches_the_caller(ns, rows):
     assert op(ones).sum() == rows
 
 
-def test_a_kernel_that_raises_frees_its_scratch_arrays(ns):
+def test_a_kernel_that_raises_frees_its_arrays_and_containers(ns):
     @jd.numba_helper
     def fail(scratch):
         raise ValueError(len(np.empty(3 * len(scratch))))
@@ -164,9 +164,13 @@ def test_a_kernel_that_raises_frees_its_scratch_arrays(ns):
     def kernel(x, out):
         scratch = np.empty(1 << 20)
         scratch[0] = scratch[1] = x[0] + np.empty(1).ctypes.data % 32
+        arrays, numbers, table = [scratch, np.empty(1 << 20)], [0], {0: np.empty(1 << 20)}
+        for i in range(1, 1 << 18):
+            numbers.append(i)
+        table[1] = arrays.pop()
         if scratch[1] < 0:
             fail(scratch)
-        out[0] = scratch[0]
+        out[0] = arrays[0][0] * len(table) + numbers[-1] + len(set(numbers))
 
     def allocated():
         usage = mallinfo()
@@ -179,12 +183,24 @@ def test_a_kernel_that_raises_frees_its_scratch_arrays(ns):
         pytest.skip("needs glibc")
     mallinfo.restype = Usage
     op = operator(ns, UNARY, jd.numba_kernel(kernel))
-    assert op(np.ones(1, np.float32)) == 1
+    assert op(np.ones(1, np.float32)) == 1 + (1 << 19)
     before = allocated()
     for _ in range(10):
         with pytest.raises(jax.errors.JaxRuntimeError, match="3145728"):
             op(-np.ones(1, np.float32)).block_until_ready()
     assert allocated() - before < 8 << 20
+
+
+def test_rows_that_allocate_arrays_of_changing_sizes(ns):
+    @jd.numba_kernel(per_row=True)
+    def kernel(n, out):
+        first, second = np.full(n, 1), np.full(3 * n % 50, 2)
+        first = np.full(2 * n, first.sum())
+        out[()] = first.sum() + second.sum()
+
+    n = np.random.default_rng(0).choice([0, 1, 7, 300, 5000], 200).astype(np.int32)
+    op = operator(ns, "(Int<*b> n) -> Int<*b>", kernel)
+    np.testing.assert_array_equal(op(n), 2 * n * n + 2 * (3 * n % 50))
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, jd.interpret])
@@ -286,6 +302,23 @@ def test_an_njit_function_with_prange(ns):
             out[i] = -x[i]
 
     assert_close(operator(ns, UNARY, jd.numba_kernel(kernel))(X), -X)
+
+
+def test_helpers_that_numbas_own_code_calls_and_generators(ns):
+    @jd.numba_helper
+    def negated(v):
+        return -v
+
+    @jd.numba_helper
+    def doubled(values):
+        for value in values:
+            yield 2 * value
+
+    def kernel(x, out):
+        for i, value in enumerate(doubled(list(map(negated, x)))):
+            out[i] = value
+
+    assert_close(operator(ns, UNARY, jd.numba_kernel(kernel))(X), -2 * X)
 
 
 def test_a_recursive_helper(ns):

@@ -29,13 +29,8 @@ class Arranger:
     def __init__(
         self, frame: HostCall, per_row: bool, zeroed: bool, sums_copies: bool, half_as_bits: bool
     ) -> None:
-        self.frame, self.per_row, self.zeroed, self.sums_copies = (
-            frame,
-            per_row,
-            zeroed,
-            sums_copies,
-        )
-        self.half_as_bits = half_as_bits
+        self.frame, self.per_row, self.zeroed = frame, per_row, zeroed
+        self.sums_copies, self.half_as_bits = sums_copies, half_as_bits
         self.numbers: list[int] = []
         self._with_tables = False
 

@@ -150,10 +150,8 @@ class _Source:
         clashes = [target.clashes_with(array) for array in self.arrays]
         if not clashes:
             return self._fill(target, True)
-        with self.builder.if_else(functools.reduce(operator.or_, clashes).ir, False) as (
-            some,
-            none,
-        ):
+        any_clash = functools.reduce(operator.or_, clashes)
+        with self.builder.if_else(any_clash.ir, False) as (some, none):
             with none:
                 self._fill(target, True)
             with some:

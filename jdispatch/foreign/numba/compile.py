@@ -1,9 +1,12 @@
 """Compiles the record of a kernel to the machine code of one FFI handler.
 
-Numba types and lowers the function. Optimization waits until the handler is around it, so that it
-runs once, with the loop over rows in sight.
+Numba types and lowers the function and its helpers. Optimization waits until the handler is around
+them, so that it runs once, with the loop over rows in sight.
 """
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,7 +16,7 @@ from numba.extending import intrinsic
 
 from jdispatch.errors import RegistrationError
 from jdispatch.foreign.llvm import loader
-from jdispatch.foreign.numba import handler, internals, scratch
+from jdispatch.foreign.numba import handler, internals, memory
 from jdispatch.foreign.numba.fusion import Pipeline
 from jdispatch.foreign.numba.internals import ADDRESS, ENVIRONMENT
 from jdispatch.foreign.numba.layout import Layout
@@ -33,21 +36,33 @@ _shared: dict[str, Any] = {}
 
 def compile_handler(kernel: Node, layout: Layout, label: str) -> Compiled:
     """`label` names the kernel in errors."""
-    with internals.global_compiler_lock:
+    with internals.global_compiler_lock, _without_collections():
+        internals.renew_overloads()
         result = _lowered(kernel, layout, label)
-        library = result.library
-        module = library.create_ir_module("handler")
-        frees_scratch = scratch.is_needed(library.function_names())
-        handler.define_handler(module, result.target_context, result.fndesc, layout, frees_scratch)
-        library.add_ir_module(module)
-        return _machine_code(library.linked(), result, label)
+        module = result.library.linked()
+        called = {function.name for function in module.functions}
+        for part in handler.modules(result.target_context, result.fndesc, layout, called):
+            module.link_in(llvm.parse_assembly(str(part)))
+        return _machine_code(module, result, label)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Numba makes so many objects that looking for garbage among them takes a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _lowered(kernel: Node, layout: Layout, label: str) -> Any:
     signature = handler.signature(layout)
     try:
         function = _ForNumba().kernel(kernel)
-        result = internals.lower(function, signature, kernel.options, Pipeline, _Library)
+        result = internals.lower(function, signature, kernel.options, _Pipeline)
     except internals.COMPILE_ERRORS as error:
         arguments = ", ".join(map(str, signature))
         has_0d_output = any(view.writable and not view.rank for view in layout.views)
@@ -68,6 +83,13 @@ class _Library(internals.Library):
     def add_ir_module(self, module: Any) -> None:
         interleave_math_loops(module)
         super().add_ir_module(module)
+
+
+class _Pipeline(Pipeline):
+    def define_pipelines(self) -> list[Any]:
+        state = self.state
+        state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
+        return super().define_pipelines()
 
 
 class _ForNumba(Rebuilder):
@@ -97,7 +119,7 @@ class _ForNumba(Rebuilder):
             jit = numba.njit(
                 no_cpython_wrapper=True,
                 no_cfunc_wrapper=True,
-                pipeline_class=Pipeline,
+                pipeline_class=_Pipeline,
                 **node.options,
             )
             self._new[key] = jit(function)
@@ -118,8 +140,9 @@ class _ForNumba(Rebuilder):
 
 def _machine_code(module: Any, result: Any, label: str) -> Compiled:
     for value in (*module.functions, *module.global_variables):
-        is_kept = value.name.startswith((ENVIRONMENT, ADDRESS, "NRT_", "llvm."))
-        is_kept = value.name == "handler" or (is_kept and value.name != scratch.ALLOCATE)
+        is_kept = value.name.startswith((ENVIRONMENT, ADDRESS, "llvm.")) or value.name == "handler"
+        # LLVM could give an internal function other parameters, which the pruning relies on.
+        is_kept |= value.name in memory.COUNTERS
         if not (value.is_declaration or is_kept):
             value.linkage = "internal"
         elif value.name.startswith(ENVIRONMENT):

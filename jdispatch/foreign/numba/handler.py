@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import numba
@@ -12,7 +12,7 @@ from numba import types
 from jdispatch.foreign import xla_abi
 from jdispatch.foreign.llvm import pages, pool
 from jdispatch.foreign.llvm.builder import WORD, Builder, begin_handler, word
-from jdispatch.foreign.numba import scratch
+from jdispatch.foreign.numba import memory
 from jdispatch.foreign.numba.internals import ListInstance, cgutils
 from jdispatch.foreign.numba.layout import (
     CHUNKS,
@@ -63,11 +63,13 @@ def _type(node: Node) -> Any:
             return types.BaseTuple.from_types(tuple(map(_type, node.items)), record)
 
 
-def define_handler(
-    module: ir.Module, context: Any, kernel: Any, layout: Layout, frees_scratch: bool
-) -> None:
-    """Adds the function `handler` to the module. `kernel` is Numba's function descriptor."""
-    run_chunk = _define_run_chunk(module, context, kernel, layout, frees_scratch)
+def modules(context: Any, kernel: Any, layout: Layout, called: Set[str]) -> list[ir.Module]:
+    """The function `handler`, and the runtime that it needs.
+
+    `kernel` is Numba's function descriptor, and `called` names every function that it reaches.
+    """
+    module, runtime = map(context.create_module, ("handler", "runtime"))
+    run_chunk = _define_run_chunk(module, runtime, context, kernel, layout, called)
     b = begin_handler(module)
     [address] = b.function.args
     frame = _Frame(b, context, address, layout.views)
@@ -78,10 +80,16 @@ def define_handler(
         with b.if_then(b.test(chunks, ">", 1)):
             b.ret(pool.run_chunks(b, run_chunk, address, chunks, frame.numbers))
     b.ret(b.call(run_chunk, [address, word(0)]))
+    return [module, runtime]
 
 
 def _define_run_chunk(
-    module: ir.Module, context: Any, kernel: Any, layout: Layout, frees_scratch: bool
+    module: ir.Module,
+    runtime: ir.Module,
+    context: Any,
+    kernel: Any,
+    layout: Layout,
+    called: Set[str],
 ) -> ir.Function:
     """`run_chunk(frame, chunk)` makes a run of the kernel's calls and returns an error or null."""
     buffers = list(dict.fromkeys((view.is_result, view.index) for view in layout.views))
@@ -115,7 +123,7 @@ def _define_run_chunk(
     outer = Builder(module, "run_chunk", [WORD, WORD])
     outer.function.attributes.add("noinline")
     frame = _Frame(outer, context, outer.function.args[0], layout.views)
-    with scratch.freed(outer) if frees_scratch else contextlib.nullcontext():
+    with memory.managed(outer, runtime, called | {function.name for function in module.functions}):
         error = outer.call(b.function, [*outer.function.args, *map(frame.data.get, buffers)])
     outer.ret(error)
     return outer.function

@@ -5,7 +5,8 @@ import dataclasses
 import inspect
 import os
 import threading
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numba
@@ -31,6 +32,7 @@ from numba.cpython.listobj import ListInstance
 from numba.np import arrayobj
 
 from jdispatch.foreign.numba.vouching import is_trusted
+from jdispatch.registry.fingerprint import is_installed
 
 __all__ = [
     "CFGraph",
@@ -55,13 +57,15 @@ UNRESOLVED = codegen.RuntimeLinker.PREFIX
 
 
 class MemInfo(ctypes.Structure):
-    """The start of what Numba's runtime knows about an allocation."""
+    """What Numba's runtime knows about an allocation."""
 
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("refct", "dtor", "info", "data", "size"))
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("refct", "dtor", "info", "data", "size", "allocator")
+    )
 
 
 class Library(codegen.JITCodeLibrary):
-    """Collects IR and leaves it as it is."""
+    """Collects IR and leaves it as it is. Numba would optimize it and make machine code of it."""
 
     def add_llvm_module(self, module: Any) -> None:
         self._final_module.link_in(module)
@@ -69,36 +73,48 @@ class Library(codegen.JITCodeLibrary):
     def finalize(self) -> None:
         pass
 
-    def function_names(self) -> set[str]:
-        """All that are defined or called so far, in helpers too."""
-        modules = self._final_module, *self._helpers()
-        return {function.name for module in modules for function in module.functions}
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        return types.SimpleNamespace(set_env=lambda name, environment: None)
 
     def linked(self) -> Any:
-        for module in self._helpers():
-            self._final_module.link_in(module, preserve=True)
-        return self._final_module
+        """A new module with this code and all that it calls."""
+        module, libraries = self._final_module.clone(), [self]
+        for library in libraries:
+            if not isinstance(library, Library):
+                module.link_in(library._get_module_for_linking(), preserve=True)
+                continue
+            callees = dict.fromkeys(library._linking_libraries)
+            libraries += [callee for callee in callees if callee not in libraries]
+            if library is not self:
+                module.link_in(_mergeable(library._final_module), preserve=True)
+        return _mergeable(module)
 
-    def _helpers(self) -> list[Any]:
-        return [other._get_module_for_linking() for other in dict.fromkeys(self._linking_libraries)]
+    _get_module_for_linking = linked
+
+
+def _mergeable(module: Any) -> Any:
+    """Lets each function reach a kernel by several ways, or be replaced there."""
+    for function in module.functions:
+        if not function.is_declaration and function.linkage.name in ("external", "linkonce_odr"):
+            function.linkage = "weak_odr"
+    return module
 
 
 def lower(
-    function: Any,
-    signature: tuple[Any, ...],
-    options: Mapping[str, Any],
-    pipeline: type,
-    kind: type,
+    function: Any, signature: tuple[Any, ...], options: Mapping[str, Any], pipeline: type
 ) -> Any:
-    """Types and lowers a function into a new library of that `kind`, and gives Numba's result."""
+    """Types and lowers a function, and gives Numba's result."""
     target, flags, options = registry.cpu_target, compiler.Flags(), {**options, "nopython": True}
     local_types = options.pop("locals")
     target.options.parse_as_flags(flags, options)
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    library = kind(target.target_context.codegen(), function.__name__)
     return compiler.compile_extra(
         target.typing_context, target.target_context, function, signature, None, flags,
-        local_types, library, pipeline,
+        local_types, None, pipeline,
     )  # fmt: skip
 
 
@@ -148,6 +164,10 @@ class Extension:
         scope = getattr(self.code, "__globals__", {})
         return str(getattr(self.code, "__module__", None) or scope.get("__name__"))
 
+    @property
+    def is_editable(self) -> bool:
+        return not is_installed(self.module)
+
     def may_be_anywhere(self) -> bool:
         """Whether code that has only Numba's own types may use it without naming it."""
         if self.subject is not None or self.template is None:
@@ -156,6 +176,8 @@ class Extension:
 
 
 _extensions: list[Extension] = []
+_serials: dict[Any, int] = {}
+"""The order in which their functions were registered."""
 _read: dict[int, int] = {}
 _reading = threading.Lock()
 
@@ -163,8 +185,53 @@ _reading = threading.Lock()
 def extensions() -> list[Extension]:
     """All that has been registered from outside Numba and jdispatch."""
     with _reading:
-        _extensions.extend(e for e in _new() if not is_trusted(e.module))
+        for extension in (e for e in _new() if not is_trusted(e.module)):
+            _serials.setdefault(extension.code, len(_extensions))
+            _extensions.append(extension)
         return list(_extensions)
+
+
+_outdated: list[Any] = []
+"""Compiled overloads, which helpers that were compiled earlier still refer to."""
+
+
+def renew_overloads() -> None:
+    """Has the program's overloads compiled again, from their latest definitions and globals."""
+    own = [e.template for e in extensions() if e.template and e.is_editable]
+    if not own:
+        return
+    context = registry.cpu_target.typing_context
+    registry.cpu_target.target_context.refresh()
+    for template in own:
+        _outdated.extend(template._impl_cache.values())
+        template._impl_cache.clear()
+        if isinstance(kind := context._lookup_global(template.key), numba.types.Function):
+            context._remove_global(template.key)
+            context._insert_global(template.key, type(kind)(_latest_first(kind.templates)))
+    for listed in (*context._functions.values(), *context._attributes.values()):
+        listed[:] = _latest_first(listed)
+
+
+def _latest_first(listed: Sequence[Any]) -> list[Any]:
+    """Numba takes the first template that fits, even if its `def` has been run again since."""
+    ordered: list[Any] = []
+    for template in listed:
+        new = getattr(template, "_overload_func", None)
+        is_own = inspect.isfunction(new) and not is_installed(new.__module__ or "")
+        earlier = (i for i, old in enumerate(ordered) if is_own and _redefines(new, old))
+        ordered.insert(next(earlier, len(ordered)), template)
+    return ordered
+
+
+def _redefines(new: Any, template: Any) -> bool:
+    old = getattr(template, "_overload_func", None)
+    if not inspect.isfunction(old) or _serials.get(new, -1) <= _serials.get(old, -1):
+        return False
+    ours, theirs = new.__code__, old.__code__
+    is_beside = ours.co_filename == theirs.co_filename and new.__name__ in ("_", "<lambda>")
+    return (new.__module__, new.__qualname__) == (old.__module__, old.__qualname__) and not (
+        ours is theirs or (is_beside and ours.co_firstlineno != theirs.co_firstlineno)
+    )
 
 
 def _new() -> Iterator[Extension]:

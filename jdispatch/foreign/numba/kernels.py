@@ -192,7 +192,9 @@ class NumbaKernel(ForeignKernel):
         if isinstance(source, str):
             module, _, name = source.partition(":")
             source = getattr(sys.modules.get(module), name, None)
-        return source, self.tasks, self.specialize
+        internals = sys.modules.get("jdispatch.foreign.numba.internals")
+        extensions = [e.code for e in internals.extensions() if e.is_editable] if internals else []
+        return source, self.tasks, self.specialize, *extensions
 
     def refusal(self, call: KernelCall) -> str | None:
         if why := self._unusable():

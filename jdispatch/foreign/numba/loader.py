@@ -21,8 +21,8 @@ from jdispatch.foreign.llvm.loader import MachineCode
 from jdispatch.foreign.numba import installation
 from jdispatch.foreign.numba.layout import LABEL_ATTRIBUTE
 
-SCRATCH_KEY = "jdispatch_scratch_key"
-"""The variable that holds the key of a thread's scratch arrays."""
+RING_KEY, BLOCK_ALLOCATOR = "jdispatch_ring_key", "jdispatch_block_allocator"
+"""The variables that `memory` needs: the key of a thread's ring, and how Numba frees a block."""
 # Numba's C extensions, and the prefix of the symbols that each provides.
 _RUNTIME = {"numba.core.runtime._nrt_python": "NRT_", "numba._helperlib": "numba_"}
 # Code that needs none of an environment's constants still checks that it has one.
@@ -131,9 +131,13 @@ def _report_exception(frame: int, raised: int | None) -> int:
     return xla_abi.create_error(frame, host.failure(label, text))
 
 
-_scratch_key = ctypes.pointer(ctypes.c_uint64())
-ctypes.CDLL(None).pthread_key_create(_scratch_key, None)
-loader.provide(SCRATCH_KEY, _scratch_key)
+_libc, _ring_key = ctypes.CDLL(None), ctypes.pointer(ctypes.c_uint64())
+_libc.pthread_key_create(_ring_key, None)
+loader.provide(RING_KEY, _ring_key)
+# Numba's `NRT_ExternalAllocator`, of which only `free` is called.
+loader.provide(
+    BLOCK_ALLOCATOR, (ctypes.c_void_p * 4)(0, 0, ctypes.cast(_libc.free, ctypes.c_void_p))
+)
 loader.provide(
     "jdispatch_report_exception", ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(_report_exception)
 )

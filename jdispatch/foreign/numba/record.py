@@ -26,7 +26,7 @@ from jdispatch.foreign.numba.vouching import (
     trusted_name,
     vouch,
 )
-from jdispatch.registry.fingerprint import captured, dotted_names, fingerprint, is_installed
+from jdispatch.registry.fingerprint import captured, dotted_names, fingerprint
 
 # Division by zero gives what it gives in JAX, not an exception.
 _INHERITED = {"fastmath": False, "boundscheck": True, "error_model": "numpy"}
@@ -161,7 +161,7 @@ class _Recorder:
             subject = extension.subject
             if subject in names if isinstance(subject, str) else extension.may_be_anywhere():
                 self._add_extension(node, extension)
-            elif subject is None and not is_installed(extension.module):
+            elif subject is None and extension.is_editable:
                 # Compiling again will show whether it takes the place of what Numba would do.
                 node.content += fingerprint(extension.code)
         if self._numba and self._numba.overrides_bounds_checks():
@@ -210,7 +210,9 @@ class _Recorder:
             node.add_doubt(node.value, str(doubt))
 
     def _add_extension(self, node: Node, extension: Any) -> None:
-        node.content += fingerprint(extension.code)
+        # Its code may use any other that the program has defined.
+        others = [other.code for other in self._extensions if other.is_editable]
+        node.content += fingerprint([extension.code, *others * extension.is_editable])
         node.add_doubt(extension.code, f"an extension of Numba in `{extension.module}`")
 
 
