@@ -91,7 +91,7 @@ def of(eqn: Any) -> Survey:
     if name in FACTORIZATIONS and min(eqn.invars[0].aval.shape[-2:]) > LARGEST_MATRIX:
         return Survey(f"it factors or solves with a matrix of over {LARGEST_MATRIX} rows")
     if name == "dot_general":
-        return Survey(None, _is_large(eqn), 0, 1, 1)
+        return _of_product(eqn)
     bodies = list(jaxprs_in_params(eqn.params))
     if not bodies or name in _ENDS_A_FUSION:
         counts = name not in MOVES, name in _ENDS_A_FUSION, name in FACTORIZATIONS
@@ -140,8 +140,10 @@ def _type_obstacle(aval: Any) -> str | None:
     return f"the compiler has no type `{dtype}`" if is_missing else None
 
 
-def _is_large(eqn: Any) -> bool:
+def _of_product(eqn: Any) -> Survey:
     _, (batch, _) = eqn.params["dimension_numbers"]
-    left, right = (var.aval for var in eqn.invars)
-    count = max(1, math.prod(left.shape[axis] for axis in batch))
-    return min(left.size, right.size, eqn.outvars[0].aval.size) // count > _SMALL_MATRIX
+    count = max(1, math.prod(eqn.invars[0].aval.shape[axis] for axis in batch))
+    least, _, most = sorted(var.aval.size // count for var in (*eqn.invars, *eqn.outvars))
+    # Many points or colours times one tiny matrix are short rows too.
+    has_short_rows = count == 1 and 1 < least <= _LEAST_FULL_ROW
+    return Survey(None, least > _SMALL_MATRIX, 0, 1, 1, 0, _SHORT_ROWS * most * has_short_rows)

@@ -126,10 +126,11 @@ def test_sums_of_short_rows_are_compiled_whatever_follows(rest):
     [
         (lambda x: jnp.arctan2(x, x[::-1]) + jnp.sin(x), True),
         (lambda x: abs(x) ** 0.3 + x**2.0 + x**3.0 + x**-1.0, True),
+        (lambda x: x[1:].reshape(-1, 3) @ x[:9].reshape(3, 3), True),
         (lambda x: x**2.0 + jnp.exp(x), False),
     ],
 )
-def test_functions_that_xla_computes_without_vectors(fn, is_compiled):
+def test_work_that_xla_does_without_vectors(fn, is_compiled):
     x = normal(30_001)
     assert ("jdispatch_compiled" in lowered(jd.accelerate(fn), x)) == is_compiled
     assert_close(jd.accelerate(fn)(x), jax.jit(fn)(x))
