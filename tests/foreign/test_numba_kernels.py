@@ -118,18 +118,18 @@ def test_each_task_runs_once(ns, count):
     assert op(count).tolist() == list(range(count, 2 * count))
 
 
-def test_slow_tasks_run_on_other_threads_without_the_gil(ns):
+def test_slow_rows_run_on_other_threads_without_the_gil(ns):
     current = ctypes.CFUNCTYPE(ctypes.c_int64)(("pthread_self", ctypes.CDLL(None)))
     pause = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(("usleep", ctypes.CDLL(None)))
     holds_gil = ctypes.CFUNCTYPE(ctypes.c_int)(("PyGILState_Check", ctypes.pythonapi))
 
-    @jd.numba_kernel(tasks=lambda: 16)
-    def kernel(task, n_tasks, threads, gil):
-        pause(5000)
-        threads[task], gil[task] = current() % 1000003, holds_gil()
+    @jd.numba_kernel(per_row=True)
+    def kernel(microseconds, thread, gil):
+        pause(microseconds)
+        thread[()], gil[()] = current() % 1000003, holds_gil()
 
-    op = operator(ns, "() -> (Int32<16>, Int32<16>)", kernel, None)
-    runs = [op() for _ in range(5)]
+    op = operator(ns, "(Int<*b> microseconds) -> (Int<*b>, Int<*b>)", kernel)
+    runs = [op(np.full(16, 5000, np.int32)) for _ in range(5)]
     assert max(len(set(threads.tolist())) for threads, _ in runs[1:]) > 1
     assert not any(gil.any() for _, gil in runs)
 

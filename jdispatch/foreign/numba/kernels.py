@@ -25,7 +25,7 @@ from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
 from jdispatch.schema import Schema, check_order, message, split_arguments
 
-_MOST_CHUNKS = 64
+_LEAST_CHUNKS, _MOST_CHUNKS = 8, 64
 _BYTES_A_CHUNK = 4096
 _SHIPPED = "jdispatch_kernels."
 
@@ -266,8 +266,9 @@ class NumbaKernel(ForeignKernel):
         if any(map(jax.export.is_symbolic_dim, (rows, size))):
             return rows, _MOST_CHUNKS, _MOST_CHUNKS
         summed = sum(math.prod(frame.outputs[i].shape) * 8 for i in call.summed)
-        # Adding up the copies must stay a small part of the work.
-        chunks = max(1, min(rows, _MOST_CHUNKS, size // max(_BYTES_A_CHUNK, 16 * summed)))
+        # Even small rows may be slow, but adding up the copies must stay a small part of the work.
+        chunks = min(rows, _MOST_CHUNKS, max(_LEAST_CHUNKS, size // _BYTES_A_CHUNK))
+        chunks = max(1, min(chunks, size // (16 * summed)) if summed else chunks)
         return rows, chunks, chunks
 
     def _resolved(self) -> Any:
