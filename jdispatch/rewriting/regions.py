@@ -69,8 +69,8 @@ def recomputed(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def _is_worth_saving(primitive: Any, *operands: Any, **params: Any) -> bool:
-    """A row's sum is small, and an exponential takes longer to compute than to read."""
-    return primitive.name == "exp" or _sums_up_long_rows(primitive, *operands, **params)
+    """A row's sum is small, and an exponential or a gather takes longer to redo than to read."""
+    return primitive.name in ("exp", "gather") or _sums_up_long_rows(primitive, *operands, **params)
 
 
 def _sums_up_long_rows(primitive: Any, *operands: Any, **params: Any) -> bool:
