@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-import os
+import itertools
+import pathlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -68,6 +69,8 @@ class Explanation(Shown):
     """What was replaced in accelerated code and in catch-alls, and what was left to XLA."""
     offers: tuple[Finding, ...] = ()
     """What `accelerate` would replace in the rest of the function."""
+    differentiated: tuple[str, ...] = ()
+    """Those of `unused` whose catch-alls run all the same, as part of a derivative."""
 
     def _sheet(self) -> Sheet:
         rows: list[Sequence[Any]] = []
@@ -77,10 +80,12 @@ class Explanation(Shown):
             rows.append((title, *figures, call.kernel or "none", call.reason))
             rows += [("", "", "", "", f"not {name}", why) for name, why in call.rejected.items()]
             rows += [("", "", "", "", "", note) for note in call.notes]
-        notes = [f"never run, as nothing uses the results: {', '.join(self.unused)}"]
+        never = [name for name in self.unused if name not in self.differentiated]
+        notes = [f"never run, as nothing uses the results: {', '.join(never)}"] * bool(never)
+        if self.differentiated:
+            notes.append(f"run only within a derivative: {', '.join(self.differentiated)}")
         header = ("call", "count", "FLOPs", "bytes", "kernel", "why")
         title = f"{'operator calls' if rows else 'no operator calls'} on {self.platform}"
-        notes = notes if self.unused else []
         for heading, found in (
             ("replaced", [x for x in self.findings if x.replaced]),
             ("left to XLA", [x for x in self.findings if not x.replaced]),
@@ -126,9 +131,21 @@ def explain(
             call = dataclasses.replace(old, count=old.count + call.count, cost=old.cost + call.cost)
         merged[key] = call
     traced = {e.primitive for e in equations(jaxpr) if isinstance(e.primitive, OperatorPrimitive)}
-    unused = sorted(p.name for p in traced - {site.call.primitive for site in sites(nodes)})
-    findings, offers = _merged(_findings(nodes)), _offers(jaxpr, reader)
-    return Explanation(reader.platform, tuple(merged.values()), tuple(unused), findings, offers)
+    unused = traced - {site.call.primitive for site in sites(nodes)}
+    findings, owners = list(_findings(nodes)), _owners(jaxpr)
+    return Explanation(
+        reader.platform,
+        tuple(merged.values()),
+        tuple(sorted(p.name for p in unused)),
+        _merged(findings),
+        () if None in owners else _offers(jaxpr, reader, findings),
+        tuple(sorted(owners & {p.name for p in unused if not p.entry.read().has_derivative_rule})),
+    )
+
+
+def _owners(jaxpr: Any) -> set[Any]:
+    """The operators that own the carriers; `None` for `accelerate`."""
+    return {e.params["mark"].operator for e in equations(jaxpr) if e.primitive is carrier.carrier_p}
 
 
 def _findings(nodes: Sequence[Node]) -> Iterator[Finding]:
@@ -139,14 +156,12 @@ def _findings(nodes: Sequence[Node]) -> Iterator[Finding]:
                 yield from _findings(branch)
 
 
-def _offers(jaxpr: Any, reader: Reader) -> tuple[Finding, ...]:
-    marks = (eqn.params["mark"] for eqn in equations(jaxpr) if eqn.primitive is carrier.carrier_p)
-    if any(mark.operator is None for mark in marks):
-        return ()
+def _offers(jaxpr: Any, reader: Reader, findings: Sequence[Finding]) -> tuple[Finding, ...]:
     found: list[Finding] = []
     target = Target(reader.platform, auto_partitioned=reader.may_split, report=found.append)
     carrier.rewriting.at_lowering(jaxpr, carrier.Mark(Settings.current()), target)
-    return _merged(finding for finding in found if finding.replaced)
+    new = collections.Counter(found) - collections.Counter(findings)
+    return _merged(finding for finding in new.elements() if finding.replaced)
 
 
 def _merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -156,8 +171,15 @@ def _merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 def _line(finding: Finding) -> str:
     times = f", {finding.count} times" if finding.count > 1 else ""
-    place = f" at {os.path.basename(finding.line)}" if finding.line else ""
+    place = f" at {_in_its_package(finding.line)}" if finding.line else ""
     return f"  {finding.what}{place}{times}: {'by ' * finding.replaced}{finding.text}"
+
+
+def _in_its_package(line: str) -> str:
+    """A file's name, after the folders of the package that it is in."""
+    path = pathlib.Path(line)
+    packages = itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents)
+    return "/".join(path.parts[-1 - len(list(packages)) :])
 
 
 @dataclasses.dataclass(frozen=True)

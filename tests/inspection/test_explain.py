@@ -171,3 +171,18 @@ def test_the_cost_of_jaxs_own_operations():
     assert jd.cost(lambda x: jnp.sin(x).sum(), X) == Cost(64, 256 + 132)
     image, window = np.ones((1, 3, 6, 6), np.float32), np.ones((5, 3, 2, 2), np.float32)
     assert jd.cost(jax.lax.conv, image, window, (1, 1), "VALID").flops == 2 * 125 * 12
+
+
+def test_a_differentiated_catch_all_is_reported_once(ns):
+    op = jd.op(f"{ns}::f(Float<n> x) -> Float<>")(lambda x: (jnp.sort(x) * x).sum())
+    report = jd.explain(jax.grad(op), jnp.ones(5000))
+    assert report.differentiated == (op.name,) and "never run" not in str(report)
+    assert any(finding.replaced for finding in report.findings) and not report.offers
+
+
+def test_a_line_of_a_library_is_shown_with_its_package(tmp_path):
+    (tmp_path / "solvers/ode").mkdir(parents=True)
+    for folder in ("solvers", "solvers/ode"):
+        (tmp_path / folder / "__init__.py").touch()
+    sort = eval(compile("lambda x: jnp.sort(x)", tmp_path / "solvers/ode/steps.py", "eval"))
+    assert " at solvers/ode/steps.py:1" in str(jd.explain(sort, jnp.ones(5000)))
