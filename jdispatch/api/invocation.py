@@ -24,8 +24,18 @@ from jdispatch.registry.classes import resolve_class
 from jdispatch.registry.entry import Entry
 from jdispatch.registry.interfaces import Autocast
 from jdispatch.registry.objects import traced_on
-from jdispatch.registry.table import Table
-from jdispatch.schema import PLAIN, Binder, Role, Schema, admit, describe, message, split_arguments
+from jdispatch.registry.table import Definition, Table
+from jdispatch.schema import (
+    PLAIN,
+    Binder,
+    NamedType,
+    Role,
+    Schema,
+    admit,
+    describe,
+    message,
+    split_arguments,
+)
 
 _MAX_PROGRAMS = 512
 _PLAIN = (*PLAIN, type)
@@ -58,8 +68,8 @@ class Invoker:
         self._returns_arrays = not (schema.written or schema.is_varret) and all(
             result.role is Role.OPERAND for result in schema.returns
         )
-        self._is_plain = self._returns_arrays and not (
-            self.definition.composite or self._has_objects
+        self._is_plain = (
+            self._returns_arrays and not self._has_objects and _can_be_traced(self.definition)
         )
         leading = [*self._roles[: schema.positional_count], Role.ATTRIBUTE]
         self.direct_count = leading.index(Role.ATTRIBUTE) if self._is_plain else -1
@@ -249,6 +259,13 @@ class Invoker:
         results = list(unpack(schema, returned, "its body"))
         shapes.check_results(results, "its body", resolve_class)
         return results
+
+
+def _can_be_traced(definition: Definition) -> bool:
+    """A composite's body must see the values that it is given, unless it is jitted anyway."""
+    types = (part for argument in definition.schema.arguments for part in argument.type.walk())
+    is_jitted = isinstance(definition.body, jax.stages.Wrapped) and NamedType("Scalar") not in types
+    return is_jitted or not definition.composite
 
 
 def _is_unmistakable(value: Any) -> bool:

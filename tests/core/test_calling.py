@@ -251,6 +251,26 @@ def test_a_composite_expands_at_the_call(ns, scale):
         tiled.register_kernel("cpu")(lambda x, times: x)
 
 
+def test_a_jitted_composite_is_checked_once_and_then_runs_no_python(ns):
+    checks = []
+
+    class Noting(jd.traits.Trait):
+        def verify_call(self, schema, arguments):
+            checks.append(arguments[1])
+
+    def composite(schema):
+        return jd.op(f"{ns}::{schema}", [Noting], composite=True)(
+            jax.jit(jnp.tile, static_argnums=1)
+        )
+
+    op = composite("f(Float<n> x, int times) -> Float<n*times>")
+    assert [op(X[0], times).size for times in (2, 2, 3, 3)] == [8, 8, 12, 12]
+    assert checks == [2, 3]
+    with pytest.raises(jd.ShapeError, match="needs 1 axis"):
+        op(X, 2)
+    assert composite("g(Tensor x, Scalar times) -> Tensor")(X[0], 2).size == 8
+
+
 def test_importing_is_light():
     source = """
         import sys, jdispatch, jax._src.xla_bridge as bridge
