@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jdispatch.errors import DerivativeError
 from jdispatch.primitive import avals
@@ -130,10 +131,14 @@ def _step(x: jax.Array, eps: float) -> jax.Array:
     Near zero, a function may vary on the scale of `x`, as `log` does, or on that of 1, as `exp`
     does. The power 2/3 is equally good for both. An `x` that is lost beside 1 counts as zero.
     """
-    size = abs(x)
-    scale = jnp.where(size >= 1, size, jnp.where(size > 8 * eps, size ** (2 / 3), 1))
+    # A float's bits are close to its logarithm, and far quicker to get.
+    unit, integer = 1 << jnp.finfo(x.dtype).nmant, np.dtype(f"i{x.dtype.itemsize}")
+    one = np.ones((), x.dtype).view(integer)
+    log = jax.lax.bitcast_convert_type(jnp.where(abs(x) > 8 * eps, abs(x), 1), integer) - one
+    log = jnp.where(log >= 0, log, jax.lax.div(log, integer.type(3)) * 2)
     # With a power of two, adding the step rounds nothing.
-    return jnp.ldexp(jnp.ones_like(x), jnp.frexp(eps ** (1 / 3) * scale)[1] - 1)
+    bits = (log + integer.type(one + round(math.log2(eps) / 3 * unit))) & integer.type(-unit)
+    return jax.lax.bitcast_convert_type(bits, x.dtype)
 
 
 def _wide(x: Any) -> jax.Array:
