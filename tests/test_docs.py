@@ -4,7 +4,7 @@ import pathlib
 import re
 
 import pytest
-from checks import run_python
+from forking import run_script
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -23,10 +23,7 @@ def test_the_examples_run(page, tmp_path):
         pytest.importorskip(peer)
     script = tmp_path / "page.py"
     script.write_text(f"{source}\nprint('the end')", "utf-8")
-    printed = run_python(
-        "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script, cwd=tmp_path
-    )
-    assert printed.endswith("the end\n")
+    assert run_script(script, cwd=tmp_path).stdout.endswith("the end\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -45,6 +42,10 @@ def test_the_readme_lists_every_page():
     assert listed == {page.name for page in ROOT.glob("docs/*.md")}
 
 
-def test_the_page_of_shipped_operators_is_current():
-    source = "import generate_operators as g; print(g.page() == g.PAGE.read_text('utf-8'))"
-    assert run_python(source, cwd=ROOT / "docs") == "True\n", "run docs/generate_operators.py"
+def test_the_page_of_shipped_operators_is_current(tmp_path):
+    script = tmp_path / "check.py"
+    script.write_text(
+        f"import runpy; g = runpy.run_path({str(ROOT / 'docs/generate_operators.py')!r})\n"
+        "print(g['page']() == g['PAGE'].read_text('utf-8'))"
+    )
+    assert run_script(script).stdout == "True\n", "run docs/generate_operators.py"

@@ -2,20 +2,17 @@
 
 import pathlib
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import scipy.special
+from forking import run_script
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
 
 def run(name, *arguments, status=0):
-    command = [sys.executable, EXAMPLES / name, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert done.returncode == status, done.stderr
+    done = run_script(EXAMPLES / name, *arguments, status=status)
     return done.stderr if status else done.stdout
 
 

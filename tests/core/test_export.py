@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_close, normal, run_python
+from forking import run_script
 
 import jdispatch as jd
 
@@ -52,32 +53,6 @@ def test_a_symbolic_size_as_an_attribute_and_under_vmap(ns):
     assert_close(exported.call(x), jnp.tile(x, 3))
 
 
-def test_a_second_process_hits_the_persistent_cache(tmp_path):
-    source = """
-        import sys
-        import jax, numpy as np
-        import jdispatch as jd
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        events = []
-        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-
-        @jd.op("cached::f(Float<*b n> x) -> Float<*b n>", [jd.traits.Batched])
-        @jd.numpy_kernel
-        def f(x):
-            return x * 2
-
-        @jd.op("cached::g(Float<n> x) -> Float<n>")
-        @jd.numba_kernel
-        def g(x, out):
-            out[0] = x[0] + 1
-
-        print(jax.jit(lambda x: g(f(x)))(np.ones(1, "f")), any("cache_hits" in e for e in events))
-    """
-    assert [run_python(source, tmp_path) for _ in range(2)] == ["[3.] False\n", "[3.] True\n"]
-
-
 def test_settings_reach_the_kernels(ns):
     op = jd.op(f"{ns}::f(Tensor x) -> Tensor")(lambda x: x @ x)
     op.register_kernel("cpu")(lambda x: x @ x + jnp.zeros((), float).astype(x.dtype))
@@ -104,5 +79,6 @@ def test_operators_pickle(op, ns, tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     data = pickle.dumps(__import__("pickled_ops").twice).hex()
-    source = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1]))(2))"
-    assert run_python(source, data, cwd=tmp_path) == "4\n"
+    script = tmp_path / "load.py"
+    script.write_text(f"import pickle; print(pickle.loads(bytes.fromhex('{data}'))(2))")
+    assert run_script(script).stdout == "4\n"

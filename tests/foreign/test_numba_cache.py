@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import run_python
+from forking import run_script
 
 import jdispatch as jd
 from jdispatch.api.operators import entries
@@ -202,14 +202,12 @@ PROGRAM = """
 def test_an_edited_extension_or_installed_helper_reaches_the_next_process(tmp_path):
     installed = tmp_path / "site-packages"
     installed.mkdir()
-    environment = {
-        "JDISPATCH_CACHE_DIR": str(tmp_path),
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "PYTHONPATH": os.pathsep.join([str(installed), os.environ.get("PYTHONPATH", "")]),
-    }
+    script = installed / "program.py"
+    script.write_text("import sys; sys.dont_write_bytecode = True" + textwrap.dedent(PROGRAM))
     for value in (2, 3):
         (installed / "library.py").write_text(LIBRARY.format(value))
-        assert json.loads(run_python(PROGRAM, value, **environment)) == [value] * 5
+        done = run_script(script, value, JDISPATCH_CACHE_DIR=str(tmp_path))
+        assert json.loads(done.stdout) == [value] * 5
     assert len(list((tmp_path / "numba").iterdir())) == 2  # Those that use no extension.
 
 

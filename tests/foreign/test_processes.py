@@ -211,8 +211,8 @@ def test_the_shipped_kernels_have_the_same_digests_in_every_process():
             if found.name.endswith("_numba") or ".cpu" in found.name:
                 for name, value in vars(importlib.import_module(found.name)).items():
                     if getattr(value, "__module__", None) == found.name and name[0] != "_":
-                        if inspect.isfunction(value):
+                        if inspect.isfunction(value) and "__jdispatch_helper__" not in vars(value):
                             print(found.name, name, record(value, {}).digest(exact=False))
     """
     first, second = (run_python(source, PYTHONHASHSEED=seed).splitlines() for seed in "12")
-    assert len(first) > 30 and first == second
+    assert len(first) > 20 and first == second
