@@ -50,6 +50,19 @@ def awkward_rows(dtype, n, seed=0):
     return np.stack(rows).astype(dtype)
 
 
+def hard_rows(n):
+    """Orders that defeat a pivot, a sample of the row, or the search for strays."""
+    rng = np.random.default_rng(n)
+    ramp, ties = np.arange(n, dtype=np.float32), awkward_rows("float32", n)
+    yield from (ties[i] for i in (0, 6, 9, 10, 11, 18, -18, -15, -12))
+    yield np.minimum(ramp, n - ramp)
+    yield ramp % 64
+    for share in (0.001, 0.04, 0.2):
+        yield np.where(rng.random(n) < share, ties[-12], ramp // 3)
+    for common in (0, 5, np.nan):
+        yield np.where(rng.random(n) < 0.98, np.float32(common), ties[0])
+
+
 def assert_identical(actual, expected, nan_bits=True):
     """Equal in dtype and in every bit, so the signs of zeros count."""
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):

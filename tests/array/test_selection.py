@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from array_samples import CONVERTED, NATIVE, assert_identical, awkward_rows, kernels_of, precision
+from array_samples import (
+    CONVERTED,
+    NATIVE,
+    assert_identical,
+    awkward_rows,
+    hard_rows,
+    kernels_of,
+    precision,
+)
 from checks import assert_close
 
 import jdispatch as jd
@@ -41,6 +49,15 @@ def test_median_and_its_gradient_agree_with_jnp(dtype, n):
         actual, actual_gradient = run(array.median, x)
     assert_identical(actual, expected, nan_bits=False)
     np.testing.assert_array_equal(actual_gradient, gradient)
+
+
+@pytest.mark.parametrize("n, count", [(200, 8), (5000, 8), (5000, 9), (66_000, 5)])
+def test_ranks_are_found_in_rows_that_mislead_a_sample(n, count):
+    x = np.nan_to_num(np.stack([*hard_rows(n)]), nan=7, posinf=np.inf, neginf=-np.inf)
+    ranks = np.int32([0, n - 1, n // 2, n // 2 + 1, n // 97, n // 3, n // 3, n - 40, 1][:count])
+    order = np.argsort(np.where(abs(x) < np.finfo(x.dtype).tiny, 0, x), stable=True)[:, ranks]
+    expected = np.take_along_axis(x, order, 1), order.astype(np.int32)
+    assert_identical(array.ranked_rows(x, ranks), expected)
 
 
 @pytest.mark.parametrize("dtype, axis", [("int32", 0), ("bool", 1), ("bfloat16", -1)])

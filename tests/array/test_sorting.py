@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from array_samples import CONVERTED, NATIVE, assert_identical, awkward_rows, kernels_of, precision
+from array_samples import (
+    CONVERTED,
+    NATIVE,
+    assert_identical,
+    awkward_rows,
+    hard_rows,
+    kernels_of,
+    precision,
+)
 
 import jdispatch as jd
 
@@ -38,7 +46,8 @@ def test_every_length_sorts():
     """Sizes cause no compilation of the kernel, so one program tries many."""
     rng = np.random.default_rng(0)
     arrays = [
-        rng.standard_normal((2, n), np.float32) for n in (16, 32, 64, *range(5, 2600, 183), 70_001)
+        rng.standard_normal((2, n), np.float32)
+        for n in (16, 32, 64, *range(5, 4200, 331), 9000, 70_001)
     ]
     results = jax.jit(lambda arrays: [(array.sort(x), array.argsort(x)) for x in arrays])(arrays)
     for x, (values, order) in zip(arrays, results):
@@ -120,19 +129,6 @@ def test_bad_arguments_are_named():
         array.unique(jnp.zeros(3), -1)
 
 
-def hard_rows(n):
-    """Orders that defeat a pivot, a sample of the row, or the search for strays."""
-    rng = np.random.default_rng(n)
-    ramp, ties = np.arange(n, dtype=np.float32), awkward_rows("float32", n)
-    yield from (ties[i] for i in (0, 6, 9, 10, 11, 18, -18, -15, -12))
-    yield np.minimum(ramp, n - ramp)
-    yield ramp % 64
-    for share in (0.001, 0.04, 0.2):
-        yield np.where(rng.random(n) < share, ties[-12], ramp // 3)
-    for common in (0, 5, np.nan):
-        yield np.where(rng.random(n) < 0.98, np.float32(common), ties[0])
-
-
 def test_a_long_row_that_tasks_share():
     def results(library, x):
         return library.sort(x), library.argsort(x), library.argsort(x, descending=True)
@@ -166,3 +162,16 @@ def test_lexsort_and_partition():
         array.lexsort([keys[0], keys[0].T])
     with pytest.raises(jd.ShapeError, match="`kth` is 2, but the axis has 2"):
         array.partition(keys[0], 2)
+
+
+def test_the_ends_of_rows():
+    x = awkward_rows("float32", 21)
+
+    def ends(x):
+        return [array.ends_rows(x, least, size) for least, size in ((0, 21), (3, 20), (21, 21))]
+
+    with jd.use_kernel(array.ends_rows, "default"):
+        expected = jax.jit(lambda x: ends(x))(x)
+    assert_identical(jax.jit(ends)(x), expected)
+    with pytest.raises(jd.ShapeError, match="`least` is 3 and `size` is 22"):
+        array.ends_rows(x, 3, 22)

@@ -77,8 +77,9 @@ def quantile(
     rows, kept = reduced_rows("quantile", _floating("quantile", x), axis)
     last = jnp.asarray(rows.shape[-1], q.dtype) - 1
     place = q.ravel() * last
-    ranks = jnp.clip(jnp.concatenate([jnp.floor(place), jnp.ceil(place)]), 0, last)
-    low, high = jnp.split(ranked_rows(rows, ranks.astype(jnp.int32))[0], 2, -1)
+    ranks = jnp.clip(jnp.stack([jnp.floor(place), jnp.ceil(place)], -1).ravel(), 0, last)
+    pairs = ranked_rows(rows, ranks.astype(jnp.int32))[0]
+    low, high = pairs[..., ::2], pairs[..., 1::2]
     weight = jnp.broadcast_to(place - jnp.floor(place), low.shape)
     result = {
         "linear": lambda: low.astype(q.dtype) * (1 - weight) + high.astype(q.dtype) * weight,

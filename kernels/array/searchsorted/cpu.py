@@ -4,7 +4,7 @@ import numpy as np
 
 import jdispatch as jd
 from jdispatch import simd
-from jdispatch.simd import count_lanes, lanes, load, share, splat, store
+from jdispatch.simd import count_lanes, first_lanes, lanes, load, share, splat, store, where
 
 from ..shared.cpu_keys import ZERO, last_key, read_keys, room_for_keys
 from .definition import KEYS_A_SEARCH
@@ -12,6 +12,8 @@ from .definition import KEYS_A_SEARCH
 Array = np.ndarray
 # Searches that advance together, so that their cache misses overlap.
 _BATCH = 128
+# Values that rise are merged with the table, if at most this many of its keys lie between two.
+_MOST_MERGED = 8
 
 
 def searchsorted(
@@ -32,17 +34,44 @@ def searchsorted(
             # To the right of a key is to the left of the next one, or at the end if there is none.
             out.flat[start + i] = n if right and queries[i] == last_key(sorted) else 0
             queries[i] += right and queries[i] != last_key(sorted)
-        if use_tree:
+        if not use_tree:
+            _bisect(sorted, queries, count, nodes)
+        elif not (count == _BATCH and _merge(tree, levels, height, queries, nodes)):
             for level in range(height - 1, -1, -1):
                 offset = levels[level]
                 for i in range(count):
-                    node = nodes[i] * width
-                    below = load(tree, offset + node) < splat(tree, queries[i])
-                    nodes[i] = node + count_lanes(below)
-        else:
-            _bisect(sorted, queries, count, nodes)
+                    nodes[i] = _descend(tree, offset, nodes[i], queries[i])
         for i in range(count):
             out.flat[start + i] = max(out.flat[start + i], nodes[i])
+
+
+@jd.numba_helper(inline=True)
+def _descend(tree: Array, offset: int, node: int, query: int) -> int:
+    first = node * lanes(tree)
+    return first + count_lanes(load(tree, offset + first) < splat(tree, query))
+
+
+@jd.numba_helper(inline=True)
+def _merge(tree: Array, levels: Array, height: int, queries: Array, places: Array) -> bool:
+    """If a batch rises and is dense, a vector of it meets each key that lies among its lanes."""
+    for at in range(0, _BATCH, lanes(tree)):
+        descents = load(queries, at) > load(queries, at + 1)
+        if simd.any_lane(descents & first_lanes(tree, _BATCH - 1 - at)):
+            return False
+    place = stop = ZERO
+    for level in range(height - 1, -1, -1):
+        place = _descend(tree, levels[level], place, queries[0])
+        stop = _descend(tree, levels[level], stop, queries[_BATCH - 1])
+    if stop - place > _MOST_MERGED * _BATCH:
+        return False
+    for at in range(0, _BATCH, lanes(tree)):
+        these, counts = load(queries, at), splat(tree, place)
+        greatest = queries[at + lanes(tree) - 1]
+        while place < stop and tree[np.uint64(place)] < greatest:
+            counts -= where(these > tree[np.uint64(place)], splat(tree, -1), 0)
+            place += 1
+        store(places, at, simd.convert(counts, places))
+    return True
 
 
 @jd.numba_helper

@@ -35,8 +35,8 @@ def before(h: Array, first: float = 0) -> Array:
     return jnp.concatenate([jnp.full_like(h[..., :1, :], first), h[..., :-1, :]], -2)
 
 
-def strip_tasks(x: Any, *_: Any) -> int:
-    return task_count(x.size, x.shape[0] * -(-x.shape[-1] // _STRIP))
+def strip_tasks(x: Any, *_: Any, steps: int = 1) -> int:
+    return task_count(steps * x.size, x.shape[0] * -(-x.shape[-1] // _STRIP))
 
 
 def has_steps(x: Any, *_: Any) -> bool:
@@ -61,3 +61,16 @@ def next_run(x: np.ndarray, column: int, stop: int) -> tuple[int, int]:
     """The position of `column`'s first element, and how many columns to take along with it."""
     n, c = x.shape[-2:]
     return column // c * n * c + column % c, min(stop - column, c - column % c, RUN)
+
+
+@jd.numba_helper(inline=True)
+def next_line(x: np.ndarray, start: int, width: int, t: int, reverse: bool) -> tuple[int, int]:
+    """The position of a run's line `t`, and how many elements from there a scan may write.
+
+    They include the lines that it is yet to write, since many processors store part of a vector
+    slowly.
+    """
+    n, c = x.shape[-2:]
+    if reverse:
+        return start + (n - 1 - t) * c, width
+    return start + t * c, (n - t) * c if width == c else width

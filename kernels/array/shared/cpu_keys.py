@@ -2,6 +2,9 @@
 
 A key is a signed integer as wide as the value that it stands for, and ordered as that value is.
 `like` is an array of the values, or of their keys.
+
+Every bit pattern has a key of its own. With a `turn` of 0 their order is that of `lax.top_k`, in
+which -NaN is the least. With `nans_last(like)` it is that of `jnp.sort`, but for its ties.
 """
 
 from typing import Any
@@ -10,10 +13,10 @@ import numpy as np
 
 import jdispatch as jd
 from jdispatch import simd
-from jdispatch.simd import first_lanes, lanes, load, splat, store, where
+from jdispatch.simd import first_lanes, lanes, store, where
 
 Array = np.ndarray
-# How many vectors the sorting network takes at once.
+# The sorting network takes whole blocks of this many vectors.
 BLOCK_VECTORS = 4
 # Vectors to spare after a row of keys: for its padding, and to align each part of a quicksort.
 SLACK = 80
@@ -23,34 +26,43 @@ ZERO: Any = np.int64(0)
 
 @jd.numba_helper(inline=True)
 def last_key(like: Array) -> Any:
-    """The greatest key, which stands for NaN and pads a row."""
+    """The greatest key, which pads a row."""
     return np.int64(simd.highest(simd.integer_dtype(like)))
 
 
 @jd.numba_helper(inline=True)
-def total_keys(like: Array, values: Any) -> Any:
-    """Keys in the order of `lax.top_k`, where all bit patterns differ and -NaN is the least."""
-    bits = simd.as_bits(values)
-    return where(bits < 0, bits ^ last_key(like), bits) if like.dtype.type(0.5) else bits
+def nans_last(like: Array) -> int:
+    """The number of negative NaNs. With it taken from each key, theirs wrap around to the top."""
+    return (1 << (23 if lanes(like) == simd.LANES else 52)) - 1 if like.dtype.type(0.5) else 0
 
 
 @jd.numba_helper(inline=True)
-def sort_keys(like: Array, values: Any) -> Any:
-    """Keys in the order of `jnp.sort` on a CPU: 0 for zeros and denormals, the last for NaNs."""
+def tied_keys(like: Array, nans: bool) -> tuple[int, int]:
+    """The least and greatest key of the NaNs, or of the zeros and denormals, with NaNs last."""
+    turn, last = nans_last(like), last_key(like)
+    return (last - 2 * turn + 1, last) if nans else (-2 * turn - 1, ZERO)
+
+
+@jd.numba_helper(inline=True)
+def keys_of(like: Array, values: Any, turn: int) -> Any:
     bits = simd.as_bits(values)
     if not like.dtype.type(0.5):
         return bits
-    last, smallest_normal = last_key(like), 1 << (23 if lanes(like) == simd.LANES else 52)
-    magnitude = bits & last
-    keys = where(magnitude < smallest_normal, 0, where(bits < 0, -magnitude, magnitude))
-    return where(magnitude > last - smallest_normal + 1, last, keys)
+    return (bits ^ where(bits < 0, simd.splat(bits, last_key(like)), 0)) - turn
 
 
 @jd.numba_helper(inline=True)
-def values_of(like: Array, keys: Any) -> Any:
-    """Undoes `sort_keys`, giving one zero and one NaN for all of them."""
-    bits = simd.absolute(keys) | keys & ~last_key(like) if like.dtype.type(0.5) else keys
-    return simd.bitcast(bits, like)
+def values_of(like: Array, keys: Any, turn: int) -> Any:
+    return simd.bitcast(keys_of(like, keys + turn, ZERO), like)
+
+
+@jd.numba_helper(inline=True)
+def tie(like: Array, keys: Any) -> Any:
+    """For keys with NaNs last, the least of those that `jnp.sort` takes as equal on a CPU."""
+    if not like.dtype.type(0.5):
+        return keys
+    (zero, _), (nan, _) = tied_keys(like, np.False_), tied_keys(like, np.True_)
+    return where((keys > zero) & (keys <= 0), zero, simd.minimum(keys, nan))
 
 
 @jd.numba_helper
@@ -61,59 +73,58 @@ def room_for_keys(count: int, like: Array) -> Array:
 
 
 @jd.numba_helper(inline=True)
-def padded(keys: Array, count: int) -> int:
-    """The least size from `count` up that the network can sort."""
-    unit = lanes(keys) if count <= 2 * lanes(keys) else BLOCK_VECTORS * lanes(keys)
-    return (count + unit - 1) & -unit
+def read_keys(x: Array, start: int, count: int, keys: Array) -> None:
+    """Fills `keys` from `x`, with one key for all that `jnp.sort` takes as equal."""
+    for at in range(0, count, lanes(x)):
+        values = simd.load_first(x, start + at, count - at, 0)
+        store(keys, at, tie(x, keys_of(x, values, nans_last(x))))
 
 
 @jd.numba_helper(inline=True)
-def read_keys(x: Array, start: int, count: int, keys: Array) -> bool:
-    """Fills and pads `keys` from `x`, and says whether they fail to determine some value."""
-    inexact = first_lanes(x, 0)
-    for at in range(0, padded(keys, count), lanes(x)):
-        inside = first_lanes(x, count - at)
-        values = simd.load_masked(x, start + at, inside)
-        ordered = sort_keys(x, values)
-        inexact = inexact | (simd.as_bits(values) != simd.as_bits(values_of(x, ordered)))
-        store(keys, at, where(inside, ordered, last_key(x)))
-    return simd.any_lane(inexact)
+def read_exact_keys(x: Array, start: int, count: int, turn: int, keys: Array) -> None:
+    for at in range(0, count, lanes(x)):
+        store(keys, at, keys_of(x, simd.load_first(x, start + at, count - at, 0), turn))
 
 
 @jd.numba_helper(inline=True)
-def write_values(keys: Array, count: int, out: Array, start: int) -> None:
+def write_values(keys: Array, count: int, turn: int, out: Array, start: int, stop: int) -> None:
+    """It may overwrite `out` up to `stop`, since many processors store part of a vector slowly."""
     for at in range(0, count, lanes(out)):
-        simd.store_first(out, start + at, count - at, values_of(out, load(keys, at)))
+        values = values_of(out, simd.load(keys, at), turn)
+        simd.store_first(out, start + at, stop - start - at, values)
 
 
 @jd.numba_helper(inline=True)
-def count_below(keys: Array, count: int, bound: int) -> int:
-    """How many of the first `count` keys are less than `bound`."""
-    bounds, whole = splat(keys, bound), count & -lanes(keys)
-    total = simd.count_lanes((load(keys, whole) < bounds) & first_lanes(keys, count - whole))
-    for at in range(0, whole, lanes(keys)):
-        total += simd.count_lanes(load(keys, at) < bounds)
-    return total
+def count_below(keys: Array, start: int, count: int, bound: int) -> int:
+    """How many of `count` sorted keys are less than `bound`."""
+    found, span = start, count + 1
+    while span > 1:
+        half = span >> 1
+        found += half * (keys[np.uint64(found + half - 1)] < bound)
+        span -= half
+    return found - start
 
 
-@jd.numba_helper
-def restore_bits(
-    x: Array, start: int, n: int, keys: Array, count: int, out: Array, to: int
-) -> None:
-    """Gives the zeros and NaNs that sorted `keys` left in `out` their own bits again.
+@jd.numba_helper(borrows=True)
+def sift(
+    x: Array, start: int, n: int, turn: int, low: int, high: int, keys: Array, to: int
+) -> tuple[int, int, int]:
+    """Copies the keys of a row that lie from `low` to `high`, in the order in which they stand.
 
-    They are taken from the row of `x` in the order in which they stand there.
+    It returns how many are less, how many it copied, and the greatest key of the row.
     """
     simd.never_inline()
-    for key in (0, last_key(x)):
-        rank = count_below(keys, count, key)
-        for at in range(0, n, lanes(x)):
-            inside = first_lanes(x, n - at)
-            found = sort_keys(x, simd.load_masked(x, start + at, inside))
-            matches = simd.mask_bits(inside & (found == key))
-            while matches and rank < count and keys[rank] == key:
-                out.flat[to + rank] = x.flat[start + at + simd.trailing_zeros(matches)]
-                matches &= matches - 1
-                rank += 1
-            if rank == count or keys[rank] != key:
-                break
+    lows, highs = simd.splat(keys, low), simd.splat(keys, high)
+    below, peak = simd.splat(keys, 0), simd.splat(keys, ~last_key(x))
+    at, end, stop = start, to, start + n
+    while at + lanes(x) <= stop:
+        found = keys_of(x, simd.load(x, at), turn)
+        is_less = found < lows
+        end += simd.store_selected(keys, end, found, ~(is_less | (found > highs)))
+        below, peak = below - where(is_less, simd.splat(keys, -1), 0), simd.maximum(peak, found)
+        at += lanes(x)
+    inside = first_lanes(x, stop - at)
+    found = keys_of(x, simd.load_masked(x, at, inside), turn)
+    end += simd.store_selected(keys, end, found, inside & (found >= lows) & (found <= highs))
+    less = simd.sum_lanes(below) + simd.count_lanes(inside & (found < lows))
+    return less, end - to, np.int64(simd.max_lane(where(inside, simd.maximum(peak, found), peak)))

@@ -1,20 +1,19 @@
 """Sorts the keys in an array from `room_for_keys`: quicksort, down to a bitonic network."""
 
-from typing import Any
-
 import numpy as np
 
 import jdispatch as jd
 from jdispatch import simd
-from jdispatch.simd import first_lanes, lanes, load, splat, store, where
+from jdispatch.simd import first_lanes, lanes, load, splat, store
 
-from .cpu_keys import BLOCK_VECTORS, ZERO, last_key, padded, room_for_keys
+from .cpu_keys import ZERO, last_key, room_for_keys
+from .cpu_network import sort_by_network
 
 Array = np.ndarray
 LOW_HALF = 0xFFFFFFFF
 # The network is the faster up to this many keys, of 32 and of 64 bits.
-_LEAF, _WIDE_LEAF = 2048, 256
-# Keys that are split this often go to the network, whose cost no data can raise.
+_LEAF, _WIDE_LEAF = 4096, 256
+# Keys that are split this often go to the network.
 _DEEPEST = 48
 _WORTH_A_LOOK = 2048
 
@@ -26,48 +25,47 @@ def _leaf(keys: Array) -> int:
 
 @jd.numba_helper(inline=True)
 def sort(keys: Array, count: int) -> None:
-    if count <= lanes(keys):
-        store(keys, 0, where(first_lanes(keys, count), load(keys, 0), last_key(keys)))
-        simd.sort_vectors(keys, 0, 1)
-    elif count <= _leaf(keys):
-        _sort_bitonic(keys, ZERO, count)
-    elif count < _WORTH_A_LOOK or not _sort_nearly_sorted(keys, count):
-        sort_ranks(keys, count, ZERO, count)
+    if count < _WORTH_A_LOOK or not _sort_nearly_sorted(keys, count):
+        quicksort(keys, count)
+
+
+@jd.numba_helper(inline=True)
+def quicksort(keys: Array, count: int) -> None:
+    if count <= _leaf(keys):
+        sort_by_network(keys, ZERO, count)
+    else:
+        _split_and_sort(keys, count)
 
 
 @jd.numba_helper
-def sort_ranks(keys: Array, count: int, first: int, stop: int) -> None:
-    """Puts in their places the keys that belong from `first` up to `stop`. Others may be lost.
+def _split_and_sort(keys: Array, count: int) -> None:
+    """The second and the last third of `keys` are stacks.
 
-    The second and the last third of `keys` are stacks. A part's lesser keys stay where they are and
-    come next, and its greater ones wait on the other stack, so every store can be a whole vector.
+    A part's lesser keys stay where they are and come next, and its greater ones wait on the other
+    stack, so every store can be a whole vector.
     """
     simd.never_inline()
     width = lanes(keys)
-    leaf = _leaf(keys) if stop - first == count else BLOCK_VECTORS * width
-    if count <= max(leaf, _leaf(keys) // 4):
-        return _sort_bitonic(keys, ZERO, count)
     waiting = np.empty((_DEEPEST, 4), np.int64)
     start, size, spare, depth = ZERO, count, len(keys) // 3, ZERO
     rank = n_waiting = 0
     while True:
-        if rank + size > first:
-            if size <= leaf or depth == _DEEPEST:
-                _sort_bitonic(keys, start, size)
-            elif not _is_sorted(keys, start, size):
-                depth += 1
-                lesser = _split(keys, start, size, spare, depth)
-                free = start if start else len(keys) // 3 * 2
-                waiting[n_waiting, 0], waiting[n_waiting, 1] = spare, size - lesser
-                waiting[n_waiting, 2], waiting[n_waiting, 3] = free, depth
-                n_waiting += 1
-                size, spare = lesser, spare + (size - lesser + width - 1 & -width)
-                continue
-            for at in range(0, size, width):
-                store(keys, rank + at, load(keys, start + at))
+        if size <= _leaf(keys) or depth == _DEEPEST:
+            sort_by_network(keys, start, size)
+        elif not _is_sorted(keys, start, size):
+            depth += 1
+            lesser = _split(keys, start, size, spare, depth)
+            free = start if start else len(keys) // 3 * 2
+            waiting[n_waiting, 0], waiting[n_waiting, 1] = spare, size - lesser
+            waiting[n_waiting, 2], waiting[n_waiting, 3] = free, depth
+            n_waiting += 1
+            size, spare = lesser, spare + (size - lesser + width - 1 & -width)
+            continue
+        for at in range(0, size, width):
+            store(keys, rank + at, load(keys, start + at))
         rank += size
-        if rank >= stop:
-            return None
+        if rank == count:
+            return
         n_waiting -= 1
         start, size = waiting[n_waiting, 0], waiting[n_waiting, 1]
         spare, depth = waiting[n_waiting, 2], waiting[n_waiting, 3]
@@ -110,15 +108,21 @@ def _split(keys: Array, start: int, size: int, spare: int, depth: int) -> int:
 def _sort_nearly_sorted(keys: Array, count: int) -> bool:
     """Sets aside both keys of each descent, sorts those, and merges them back.
 
-    If they come to more than an eighth, it gives up at once and has changed nothing.
+    If they come to more than an eighth, it gives up and has changed nothing.
     """
     simd.never_inline()
     width, last, bottom = lanes(keys), last_key(keys), len(keys) // 3
-    strays = room_for_keys(count // 8 + 64, keys)
+    seen = 0
+    for i in range(16):
+        at = i * (count >> 4)
+        seen += simd.count_lanes(load(keys, at) > load(keys, at + 1))
+    if seen > 2 * width:
+        return False
+    strays = room_for_keys(count // 8, keys)
     top, n_strays, at = bottom, ZERO, 0
     while at < count:
         if top > bottom and keys[top - 1] > keys[at]:
-            if n_strays > at // 8 + 60:
+            if n_strays > count // 8:
                 return False
             strays[n_strays], strays[n_strays + 1] = keys[top - 1], keys[at]
             n_strays, top, at = n_strays + 2, top - 1, at + 1
@@ -128,7 +132,7 @@ def _sort_nearly_sorted(keys: Array, count: int) -> bool:
         descents = simd.mask_bits(vector > load(keys, at + 1))
         run = min(simd.trailing_zeros(descents) + 1 if descents else width, count - at)
         top, at = top + run, at + run
-    sort_ranks(strays, n_strays, ZERO, n_strays)
+    quicksort(strays, n_strays)
     strays[n_strays] = last
     store(keys, top, splat(keys, last))
     at, to = bottom, 0
@@ -146,58 +150,6 @@ def _sort_nearly_sorted(keys: Array, count: int) -> bool:
     for i in range(to, count):
         keys[i] = last
     return True
-
-
-@jd.numba_helper
-def _sort_bitonic(keys: Array, start: int, count: int) -> None:
-    """Pads and sorts in place, depth first so that most passes stay in the cache.
-
-    The size need not be a power of two: an exchange with a missing key would change nothing.
-    """
-    simd.never_inline()
-    width, size, block = lanes(keys), padded(keys, count), BLOCK_VECTORS * lanes(keys)
-    for at in range(count & -width, size, width):
-        inside = first_lanes(keys, count - at)
-        store(keys, start + at, where(inside, load(keys, start + at), last_key(keys)))
-    if size <= width:
-        return simd.sort_vectors(keys, start, 1)
-    if size == 2 * width:
-        return simd.sort_vectors(keys, start, 2)
-    for end in range(block, (1 << 64 - simd.leading_zeros(size - 1)) + 1, block):
-        if end <= size:
-            simd.sort_vectors(keys, start + end - block, BLOCK_VECTORS)
-        half = block
-        while not end & half:
-            if end - half < size:
-                _merge(keys, start, end - half, half, min(end, size))
-            half *= 2
-
-
-@jd.numba_helper(inline=True)
-def _merge(keys: Array, base: int, middle: int, half: int, stop: int) -> None:
-    """Merges the sorted run of `half` keys before `middle` with the one from there to `stop`."""
-    width = lanes(keys)
-    for right in range(base + middle, base + stop, width):
-        left = 2 * (base + middle) - width - right
-        low, high = _in_order(load(keys, left), simd.reverse_lanes(load(keys, right)))
-        store(keys, left, low)
-        store(keys, right, simd.reverse_lanes(high))
-    block = BLOCK_VECTORS * width
-    for start in range(middle - half, stop, block):
-        # Halves the largest bitonic run that starts here until a block is left.
-        gap = (1 << simd.trailing_zeros(start | half)) >> 1
-        while gap >= block:
-            for right in range(base + start + gap, base + min(start + 2 * gap, stop), width):
-                low, high = _in_order(load(keys, right - gap), load(keys, right))
-                store(keys, right - gap, low)
-                store(keys, right, high)
-            gap >>= 1
-        simd.merge_vectors(keys, base + start, BLOCK_VECTORS)
-
-
-@jd.numba_helper(inline=True)
-def _in_order(a: Any, b: Any) -> tuple[Any, Any]:
-    return simd.minimum(a, b), simd.maximum(a, b)
 
 
 @jd.numba_helper(inline=True)

@@ -102,6 +102,16 @@ def parts_of(work: int) -> int:
     return task_count(work, min(os.cpu_count() or 1, _MOST_PARTS))
 
 
+def part_tasks(steps: int, length: int) -> Callable[..., int]:
+    """As `row_tasks`, but a single row of at least `length` elements is split into parts."""
+
+    def tasks(x: Any, *_: Any) -> int:
+        is_split = x.shape[0] == 1 and x.size >= length
+        return parts_of(steps * x.size) if is_split else row_tasks(steps)(x)
+
+    return tasks
+
+
 def cpu_kernel(name: str, tasks: Callable[..., int], **options: Any) -> Any:
     """The Numba kernel `"folder.module:function"` of `array`, which keeps within its arrays.
 

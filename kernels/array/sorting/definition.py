@@ -1,6 +1,5 @@
 """`array::sort`, `argsort`, `lexsort` and `partition`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,24 +17,14 @@ from ..shared.rows import (
     has_rows,
     is_convertible,
     one_program,
-    parts_of,
+    part_tasks,
     resolve_axis,
-    row_tasks,
     rows_of_at_least,
     take,
 )
 
 Array = jax.Array
 _WORTH_SPLITTING = 1 << 15
-
-
-def _tasks(steps: int) -> Callable[..., int]:
-    def tasks(x: Any, *_: Any) -> int:
-        if x.shape[0] == 1 and x.size >= _WORTH_SPLITTING:
-            return parts_of(steps * x.size)
-        return row_tasks(steps)(x)
-
-    return tasks
 
 
 @jd.op(
@@ -63,7 +52,7 @@ def sort_rows(x: Array) -> Array:
 
 # XLA calls a comparison function for each pair; a network compares a vector of pairs at once.
 sort_rows.register_kernel("cpu", name="network", when=rows_of_at_least(4))(
-    cpu_kernel("sorting.cpu:sort", _tasks(8))
+    cpu_kernel("sorting.cpu:sort", part_tasks(8, _WORTH_SPLITTING))
 )
 
 
@@ -147,7 +136,7 @@ def argsort_rows(x: Array, descending: bool = False) -> Array:
 
 
 argsort_rows.register_kernel("cpu", name="network", when=rows_of_at_least(4))(
-    cpu_kernel("sorting.cpu:argsort", _tasks(16))
+    cpu_kernel("sorting.cpu:argsort", part_tasks(16, _WORTH_SPLITTING))
 )
 
 
@@ -185,5 +174,26 @@ def partition(x: Array, kth: int, axis: int = -1) -> Array:
     return jnp.concatenate([lesser, jnp.flip(greater, axis)], axis)
 
 
-for _operator in (sort_rows, argsort_rows):
+@jd.op(
+    "array::ends_rows(Real<*b n> x, int least, int size) -> Real<*b size>",
+    traits=[jd.traits.Batched],
+)
+def ends_rows(x: Array, least: int, size: int) -> Array:
+    """The `least` least of each row, rising, and then its greatest, falling, up to `size` in all.
+
+    The order is that of `lax.top_k`, in which -NaN is the least and -0.0 is less than 0.0.
+    """
+    if not 0 <= least <= size <= x.shape[-1]:
+        text = f"`least` is {least} and `size` is {size}, but a row of `x` has {x.shape[-1]}"
+        raise jd.ShapeError(f"array::ends_rows: {text}")
+    reverse = jnp.negative if jnp.issubdtype(x.dtype, jnp.floating) else jnp.invert
+    lesser, greater = jax.lax.top_k(reverse(x), least)[0], jax.lax.top_k(x, size - least)[0]
+    return jnp.concatenate([reverse(lesser), greater], -1)
+
+
+ends_rows.register_kernel("cpu", name="network", when=rows_of_at_least(4))(
+    cpu_kernel("sorting.cpu:ends", part_tasks(8, _WORTH_SPLITTING))
+)
+
+for _operator in (sort_rows, argsort_rows, ends_rows):
     _operator.register_interface(jd.interfaces.Cost, lambda x, *_: comparisons(x.size, x.shape[-1]))

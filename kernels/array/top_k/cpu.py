@@ -9,7 +9,8 @@ from jdispatch import simd
 from jdispatch.simd import lanes, load, splat, store
 
 from ..shared import cpu_sort
-from ..shared.cpu_keys import ZERO, last_key, padded, room_for_keys, total_keys
+from ..shared.cpu_keys import ZERO, keys_of, last_key, room_for_keys
+from ..shared.cpu_network import padded, sort_by_network
 
 Array = np.ndarray
 
@@ -38,11 +39,11 @@ def _floor(x: Array, start: int, n: int, k: int, groups: int, maxima: Array) -> 
     It is the k-th greatest of the maxima of interleaved groups, so sorted rows are no worse.
     """
     for at in range(0, groups, lanes(x)):
-        store(maxima, at, total_keys(x, load(x, start + at)))
+        store(maxima, at, keys_of(x, load(x, start + at), ZERO))
     for sweep in range(start + groups, start + n, groups):
         for at in range(0, min(groups, start + n - sweep - lanes(x) + 1), lanes(x)):
-            store(maxima, at, simd.maximum(load(maxima, at), total_keys(x, load(x, sweep + at))))
-    cpu_sort.sort_ranks(maxima, groups, groups - k, groups - k + 1)
+            store(maxima, at, simd.maximum(load(maxima, at), keys_of(x, load(x, sweep + at), ZERO)))
+    sort_by_network(maxima, ZERO, groups)
     return np.int64(maxima[groups - k])
 
 
@@ -53,7 +54,7 @@ def _collect(x: Array, start: int, n: int, k: int, floor: int, keys: Array, plac
     count = ties = 0
     for at in range(0, n, lanes(x)):
         inside = simd.first_lanes(x, n - at)
-        vector = total_keys(x, simd.load_masked(x, start + at, inside))
+        vector = keys_of(x, simd.load_masked(x, start + at, inside), ZERO)
         chosen = simd.mask_bits(inside & (vector > floors))
         level = simd.mask_bits(inside & (vector == floors)) if ties < k else 0
         while level and ties < k:
