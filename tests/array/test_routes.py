@@ -7,6 +7,8 @@ import pytest
 from array_samples import accelerated, assert_identical, awkward_rows
 from checks import assert_close, normal
 
+import jdispatch as jd
+
 ROWS = awkward_rows("float32", 100)
 BINS = np.random.default_rng(0).integers(-3, 14, 5000, np.int32)
 
@@ -27,7 +29,8 @@ EXACT = {
     "unstable": (lambda x: jnp.argsort(x, stable=False), ""),
     "gradient of sort": (pulled_back(jnp.sort), "argsort_rows"),
     "mapped top_k": (jax.vmap(lambda x: jax.lax.top_k(x, 3), 1, 1), "top_k"),
-    "partition": (lambda x: (jnp.partition(x, 40), jnp.argpartition(x, 7)), "top_k sort_rows"),
+    "partition": (lambda x: (jnp.partition(x, 40), jnp.argpartition(x, 7)), "top_k ends_rows"),
+    "greatest": (lambda x: jax.lax.top_k(x, 20, axis=0)[0], "ends_rows"),
     "argmax": (lambda x: (x.argmax(), x.argmin(0), jnp.nanargmax(x, 1)), "extreme_columns"),
     "short rows": (lambda x: (x[:, :3].argmax(1), x[:, :3].sort(), x[:, :3].cumsum(1)), ""),
     "cummax": (lambda x: jax.lax.cummax(x.view("int32").astype("float32"), 1), "cummax_columns"),
@@ -38,6 +41,15 @@ EXACT = {
 def test_bit_for_bit(name):
     fn, calls = EXACT[name]
     assert_identical(*accelerated(fn, ROWS, calls=calls))
+
+
+def test_a_partition_takes_one_sort_even_of_a_row_that_tasks_share():
+    def partitions(x):
+        return [jnp.partition(x, kth) for kth in (40, 30_000)]
+
+    x = awkward_rows("float32", 33_001)[-15]
+    assert jd.explain(jd.accelerate(lambda x: jnp.partition(x, 40)), x).calls[0].count == 1
+    assert_identical(*accelerated(partitions, x, calls="ends_rows"))
 
 
 @pytest.mark.parametrize("mode", ["drop", "clip"])
@@ -55,7 +67,7 @@ def test_scans():
         logs = jax.lax.cumlogsumexp(x, 1, reverse=True)
         return pulled_back(lambda x: x.cumsum(0))(x), jnp.cumprod(x, 1), logs
 
-    calls = "cumsum_columns cumprod_columns cumlogsumexp_columns cummax_columns recurrence_columns"
+    calls = "cumsum_columns cumprod_columns cumlogsumexp_columns"
     assert_close(*accelerated(scans, normal(9, 20), calls=calls))
 
 
@@ -76,7 +88,8 @@ PATTERNS = {
     ),
     "unique": (lambda x: jnp.unique(x, size=300), "unique_rows"),
     "filled unique": (lambda x: jnp.unique(x[7].astype(int), size=9, fill_value=7), "unique_rows"),
-    "nonzero": (lambda x: jnp.flatnonzero(x > 1, size=700), "nonzero_rows"),
+    "nonzero": (lambda x: jnp.flatnonzero(x > 1, size=700), "passing_rows"),
+    "nonzero of floats": (lambda x: jnp.flatnonzero(x, size=x.size), "passing_rows"),
 }
 
 

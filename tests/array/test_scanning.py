@@ -169,7 +169,7 @@ def test_long_sums_and_recurrences_against_float64(kernel, columns):
 
 
 @pytest.mark.parametrize("columns", [1, 3])
-@pytest.mark.parametrize("kernel", ["scaled", "default"])
+@pytest.mark.parametrize("kernel", ["single_pass", "default"])
 def test_long_log_sums_against_float64(kernel, columns):
     x = long_columns(columns)
     x[3, :5], x[2, :2] = -np.inf, [[0], [-20]]
@@ -179,6 +179,15 @@ def test_long_log_sums_against_float64(kernel, columns):
         actual = array.cumlogsumexp(x, 1)
     assert_within(actual, exact, 2e-6, 1)
     assert_within(actual[2, 1], exact[2, 1], 1e-5, 0)
+
+
+@pytest.mark.parametrize("shape", [(9, 37, 1), (2, 9, 21)])
+def test_log_sums_in_both_directions_with_infinities(shape):
+    x = 30 * whole_numbers(shape, "float32")
+    with np.errstate(invalid="ignore"):
+        down, up = (np.logaddexp.accumulate(y.astype(float), 1) for y in (x, x[:, ::-1]))
+    actual = [array.cumlogsumexp_columns(x, reverse) for reverse in (False, True)]
+    assert_within(actual, [down, up[:, ::-1]], 1e-6, 1)
 
 
 @pytest.mark.parametrize("columns", [1, 3])

@@ -38,6 +38,13 @@ def test_a_few_values_in_a_long_table():
         assert_identical(ours(table, values), theirs(table, values))
 
 
+def test_values_that_rise_are_merged_with_the_table():
+    ours, theirs = jax.jit(both_sides(array)), jax.jit(both_sides(jnp))
+    rows = np.asarray(jnp.sort(awkward_rows("float32", 1500)))
+    for table in rows[[0, 6, 11, -15, -12, -3]]:
+        assert_identical(ours(table, rows), theirs(table, rows))
+
+
 @pytest.mark.parametrize("count", [1, 300])
 def test_an_unsorted_table_gives_positions_within_it(count):
     values = awkward_rows("float32", count)
@@ -130,9 +137,27 @@ def test_nonzero_agrees_with_jnp(size, fill):
     assert_identical(array.nonzero(x, size, fill), expected)
 
 
+@pytest.mark.parametrize("size", [1000, 60_000, 200_000])
+def test_nonzero_of_a_row_that_tasks_share(size):
+    x = np.random.default_rng(0).random(300_007) < np.linspace(-0.2, 1.1, 300_007)
+    found = np.flatnonzero(x)[:size]
+    np.testing.assert_array_equal(array.nonzero(x, size)[0], np.pad(found, (0, size - len(found))))
+
+
+@pytest.mark.parametrize("test", ["le", "gt", "ne"])
+def test_rows_are_compared_with_their_own_bounds(test):
+    x = awkward_rows("float32", 150)
+    bounds = x[:, 3]
+    with jd.use_kernel(array.passing_rows, "default"):
+        expected = array.passing_rows(x, bounds, test, 90)
+    assert_identical(array.passing_rows(x, bounds, test, 90), expected)
+
+
 def test_nonzero_edges():
     assert [index.tolist() for index in array.nonzero(jnp.zeros((2, 0)), 2)] == [[0, 0]] * 2
     with pytest.raises(jd.ShapeError, match="no axes"):
         array.nonzero(1.0, 2)
     with pytest.raises(jd.ArgumentError, match="`size` is -1"):
         array.nonzero(jnp.ones(2), -1)
+    with pytest.raises(jd.ArgumentError, match="`test` is '<'"):
+        array.passing_rows(jnp.ones(2), 0.0, "<", 1)

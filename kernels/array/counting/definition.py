@@ -1,6 +1,7 @@
 """`array::bincount` and `nonzero`."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -10,11 +11,22 @@ import numpy as np
 import jdispatch as jd
 from jdispatch.simd import task_count
 
-from ..shared.rows import FLOATS, by_row, cpu_kernel, flattened, has_rows, one_program, row_tasks
+from ..shared.rows import (
+    FLOATS,
+    NUMBERS,
+    by_row,
+    cpu_kernel,
+    flattened,
+    has_rows,
+    one_program,
+    part_tasks,
+    row_tasks,
+)
 
 Array = jax.Array
 _INTEGERS = ("uint8", "int32", "int64")
 _TERMS = 256
+TESTS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 @jd.op(
@@ -80,7 +92,7 @@ def nonzero(x: Array, size: int, fill_value: Any = None) -> list[Array]:
         raise jd.ArgumentError(f"array::nonzero: `size` is {size}, but it can't be negative")
     if not jnp.ndim(x):
         raise jd.ShapeError("array::nonzero: `x` has no axes, so it has no indices")
-    flat, count = nonzero_rows(flattened(x != 0).astype(jnp.uint8), size)
+    flat, count = passing_rows(flattened(x != 0).astype(jnp.uint8), np.uint8(0), "ne", size)
     indices = []
     for length in x.shape[:0:-1]:
         divisor = jnp.asarray(max(length, 1), flat.dtype)
@@ -93,17 +105,33 @@ def nonzero(x: Array, size: int, fill_value: Any = None) -> list[Array]:
 
 
 @jd.op(
-    "array::nonzero_rows(UInt8<*b n> x, int size) -> (Int<*b size> positions, Int32<*b> count)",
+    "array::passing_rows(Real<*b n> x, Real<*b> bound, str test, int size)"
+    " -> (Int<*b size> positions, Int32<*b> count)",
     traits=[jd.traits.Batched],
 )
-def nonzero_rows(x: Array, size: int) -> tuple[Array, Array]:
-    """`nonzero` of each row, padded with 0, and how many are not padding."""
-    positions = by_row(lambda row: jnp.nonzero(row, size=size)[0], x)
-    return positions, jnp.minimum((x != 0).sum(-1, dtype=jnp.int32), size)
+def passing_rows(x: Array, bound: Array, test: str, size: int) -> tuple[Array, Array]:
+    """`nonzero` of each row compared with its `bound`, padded with 0, and how many are not padding.
+
+    `test` names the comparison: "lt", "le", "gt", "ge", "eq" or "ne".
+    """
+    if test not in TESTS:
+        raise jd.ArgumentError(f"array::passing_rows: `test` is {test!r}, not one of {TESTS}")
+    passes = getattr(operator, test)(x, bound[..., None])
+    positions = by_row(lambda row: jnp.nonzero(row, size=size)[0], passes)
+    return positions, jnp.minimum(passes.sum(-1, dtype=jnp.int32), size)
+
+
+def _is_packed(x: Any, bound: Any, test: str, size: int) -> bool:
+    return size > 0 and has_rows(x) and x.dtype == bound.dtype
 
 
 # XLA takes two running sums and a scatter.
-nonzero_rows.register_kernel("cpu", name="packed", when=lambda x, size: size > 0 and has_rows(x))(
-    cpu_kernel("counting.cpu:nonzero", row_tasks(1), dtypes=["uint8"])
+passing_rows.register_kernel("cpu", name="packed", when=_is_packed)(
+    cpu_kernel(
+        "counting.cpu:passing",
+        part_tasks(1, 1 << 18),
+        dtypes=["uint8", *NUMBERS],
+        specialize=lambda x, bound, test, size: (test,),
+    )
 )
-nonzero_rows.register_interface(jd.interfaces.Cost, lambda x, _: x.size)
+passing_rows.register_interface(jd.interfaces.Cost, lambda x, *_: x.size)

@@ -1,5 +1,6 @@
 """`array::cumsum`, `cumprod`, `cummax`, `cummin` and `cumlogsumexp`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -159,26 +160,15 @@ def cumlogsumexp_columns(x: Array, reverse: bool = False) -> Array:
     return jax.lax.cumlogsumexp(x, x.ndim - 2, reverse)
 
 
+# XLA takes a logarithm and an exponential for each pair in a tree; this takes one an element.
+cumlogsumexp_columns.register_kernel("cpu", name="single_pass", when=has_steps)(
+    cpu_kernel("scans.cpu:cumlogsumexp", functools.partial(strip_tasks, steps=8), dtypes=FLOATS)
+)
+
+
 def _ratio(a: Array, b: Array) -> Array:
     """`exp(a - b)`, and 1 for two equal infinities."""
     return jnp.exp(jnp.where(jnp.isinf(a) & (a == b), 0, a - b))
-
-
-# XLA takes a logarithm and an exponential for each pair in a tree; this takes one an element.
-@cumlogsumexp_columns.register_kernel(
-    "cpu", name="scaled", when=lambda x, _: has_steps(x) and x.dtype in FLOATS
-)
-def _(x: Array, reverse: bool) -> Array:
-    def scan(x: Array) -> Array:
-        peak = cummax_columns(x)
-        # Fused with what follows, the shift would keep XLA from vectorizing it.
-        earlier = jax.lax.optimization_barrier(before(peak, -np.inf))
-        ratio = jax.lax.optimization_barrier(_ratio(jnp.minimum(x, earlier), peak))
-        # The sum of `exp(x - peak)` so far, but for the peak's own 1.
-        others = recurrence_columns(jnp.where(x > earlier, ratio, 1), ratio)
-        return peak + jnp.log1p(others)
-
-    return _downwards(scan, reverse, x)
 
 
 def _softmax_so_far(x: Array) -> tuple[Array, Array, Array]:
