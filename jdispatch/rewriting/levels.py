@@ -11,7 +11,7 @@ from jdispatch.base import compat
 from jdispatch.primitive import carrier
 from jdispatch.primitive.carrier import Mark
 from jdispatch.primitive.target import Target
-from jdispatch.rewriting import patterns, regions, routing
+from jdispatch.rewriting import gathers, patterns, regions, routing
 from jdispatch.rewriting.graph import Graph
 from jdispatch.rewriting.scope import Scope
 from jdispatch.rewriting.splicing import CHECKPOINTS, as_call, closed, flattened
@@ -48,7 +48,8 @@ def before_derivative(jaxpr: ClosedJaxpr, mark: Mark) -> ClosedJaxpr:
         new = _Walk(mark).start(jaxpr, Scope(target, early=True))
     if target.platform == "cpu":
         flat = flattened(new, mark, early=True)
-        new = new if (recomputed := regions.recomputed(flat)) is flat else recomputed
+        recomputed = gathers.regathered(regions.recomputed(flat))
+        new = new if recomputed is flat else recomputed
     return as_call(new) if new.consts else new
 
 

@@ -27,12 +27,13 @@ def by_definition(x, sources, targets, weights):
     return result
 
 
-@pytest.mark.parametrize("graphs, edges, d", [(1, 30_000, 1), (1, 4000, 37), (3, 1100, 16)])
+@pytest.mark.parametrize("graphs, edges, d", [(1, 30_000, 1), (1, 4000, 119), (3, 1100, 16)])
 @pytest.mark.parametrize("kernel", ["one_pass", "default"])
 def test_against_float64(kernel, graphs, edges, d):
     x, weights = np.array(normal(graphs, NODES, d)) + 100, np.array(normal(graphs, edges, seed=1))
-    x[0, 3, -1], weights[0, :3] = np.inf if d == 37 else 0, (np.nan, np.inf, 0)
+    x[0, 3, -1], weights[0, :3] = np.inf if d == 119 else 0, (np.nan, np.inf, 0)
     sources, targets = indices(0, graphs, edges), indices(1, graphs, edges)
+    targets[:, :900].sort()
     with jd.use_kernel(array.gather_scatter, kernel):
         actual = array.gather_scatter(x, sources, targets, NODES, weights)
     exact, scale = (
@@ -68,7 +69,19 @@ def with_gradients(fn):
 @pytest.mark.parametrize("name", MESSAGES)
 def test_messages_are_routed(name):
     step = with_gradients(MESSAGES[name])
-    assert_close(*accelerated(step, normal(NODES, 5), normal(EDGES), calls="gather_scatter"), 1e-4)
+    calls = "gather_scatter" + " gather_dot" * (name in ("weighted", "onto"))
+    assert_close(*accelerated(step, normal(NODES, 5), normal(EDGES), calls=calls), 1e-4)
+
+
+def scores(x, w):
+    return (x[SOURCES] * jnp.take(x, TARGETS, 0, fill_value=2)).sum(1) * w
+
+
+@pytest.mark.parametrize("fn", [MESSAGES["weighted"], scores])
+def test_no_rows_are_saved_for_a_derivative_from_outside(fn):
+    fast, arguments = jax.jit(with_gradients(jd.accelerate(fn))), (normal(NODES, 20), normal(EDGES))
+    assert f"f32[{EDGES},20]" not in fast.lower(*arguments).compile().as_text()
+    assert_close(fast(*arguments), jax.jit(with_gradients(fn))(*arguments), 1e-4)
 
 
 def test_a_factor_for_each_column_is_no_weight():

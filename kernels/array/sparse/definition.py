@@ -18,6 +18,8 @@ _WORTH_A_CALL = 2048
 
 
 def _rows_at(x: Array, positions: Array) -> Array:
+    if not x.shape[0]:
+        return jnp.zeros((*positions.shape, x.shape[1]), x.dtype)
     return x.at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
@@ -41,9 +43,7 @@ def gather_scatter(
     """
 
     def one(x: Array, sources: Array, targets: Array, weights: Array | None) -> Array:
-        terms = (
-            _rows_at(x, sources) if x.shape[0] else jnp.zeros((*sources.shape, x.shape[1]), x.dtype)
-        )
+        terms = _rows_at(x, sources)
         terms = terms if weights is None else weights[:, None] * terms
         return jax.ops.segment_sum(terms, targets, size)
 
@@ -56,13 +56,10 @@ def gather_scatter(
     traits=[jd.traits.Batched],
 )
 def gather_dot(x: Array, y: Array, sources: Array, targets: Array) -> Array:
-    """`x[sources[i]] @ y[targets[i]]` for each `i`, or 0 where either is outside its array."""
+    """`x[sources[i]] @ y[targets[i]]` for each `i`. A row outside its array reads zeros."""
 
     def one(x: Array, y: Array, sources: Array, targets: Array) -> Array:
-        if not (x.size and y.size):
-            return jnp.zeros(sources.shape, jnp.result_type(x, y))
-        inside = (sources >= 0) & (sources < len(x)) & (targets >= 0) & (targets < len(y))
-        return jnp.where(inside, (_rows_at(x, sources) * _rows_at(y, targets)).sum(-1), 0)
+        return (_rows_at(x, sources) * _rows_at(y, targets)).sum(-1)
 
     return _each_graph(one, x.ndim - 2)(x, y, sources, targets)
 
@@ -70,6 +67,15 @@ def gather_dot(x: Array, y: Array, sources: Array, targets: Array) -> Array:
 def _is_worth_a_call(x: Any, sources: Any, other: Any) -> bool:
     is_uniform = other is None or other.dtype == x.dtype
     return bool(is_uniform and x.size and sources.size * x.shape[-1] >= _WORTH_A_CALL)
+
+
+def _is_scattered(x: Any, sources: Any, targets: Any, size: int, weights: Any) -> bool:
+    """The kernel compares the indices with the numbers of rows, and keeps them in 32 bits."""
+    fits = all(
+        rows <= min(np.iinfo(indices.dtype).max, 2**31 - 1)
+        for indices, rows in ((sources, x.shape[-2]), (targets, size))
+    )
+    return size > 0 and fits and _is_worth_a_call(x, sources, weights)
 
 
 def _scatter_tasks(x: Any, sources: Any, *_: Any) -> int:
@@ -82,11 +88,9 @@ def _dot_tasks(x: Any, y: Any, sources: Any, targets: Any) -> int:
 
 
 # XLA writes out a row for each edge, and then adds them on one thread.
-gather_scatter.register_kernel(
-    "cpu",
-    name="one_pass",
-    when=lambda x, sources, _, size, weights: size > 0 and _is_worth_a_call(x, sources, weights),
-)(cpu_kernel("sparse.cpu:gather_scatter", _scatter_tasks, dtypes=FLOATS))
+gather_scatter.register_kernel("cpu", name="one_pass", when=_is_scattered)(
+    cpu_kernel("sparse.cpu:gather_scatter", _scatter_tasks, dtypes=FLOATS)
+)
 gather_dot.register_kernel(
     "cpu",
     name="one_pass",

@@ -1,4 +1,4 @@
-"""Routes of a scatter of gathered rows, and of `jax.experimental.sparse`'s products."""
+"""Routes of scatters and sums of gathered rows, and of `jax.experimental.sparse`'s products."""
 
 import math
 from typing import Any
@@ -60,6 +60,17 @@ def _as_matrix(x: Array) -> Array:
     return x.reshape(len(x), math.prod(x.shape[1:]))
 
 
+def _table_and_rows(gather: Any) -> tuple[Array, Array]:
+    """A matrix and indices that give what `gather` gives, if rows outside it read zeros."""
+    x, rows = _as_matrix(gather.operands[0].array), gather.operands[1].array[:, 0]
+    if gather.params["mode"] != GatherScatterMode.FILL_OR_DROP:
+        return x, jnp.clip(rows, 0, len(x) - 1)
+    if (fill := gather.params["fill_value"]) == 0:
+        return x, rows
+    rows = jnp.where((rows >= 0) & (rows < len(x)), rows, len(x))
+    return jnp.pad(x, ((0, 1), (0, 0)), constant_values=fill), rows
+
+
 @jd.route(jax.lax.scatter_add_p, platform="cpu")
 def _(
     base: Array,
@@ -80,17 +91,35 @@ def _(
     # XLA adds a few rows to a large array in place.
     if gather is None or not (is_onto_zeros or len(terms) >= len(base)):
         return NotImplemented
-    x, sources = (value.array for value in gather.operands)
-    x, sources, targets = _as_matrix(x), sources[:, 0], indices[:, 0]
-    if gather.params["mode"] != GatherScatterMode.FILL_OR_DROP:
-        sources = jnp.clip(sources, 0, len(x) - 1)
-    elif (fill := gather.params["fill_value"]) != 0:
-        sources = jnp.where((sources >= 0) & (sources < len(x)), sources, len(x))
-        x = jnp.pad(x, ((0, 1), (0, 0)), constant_values=fill)
+    (x, sources), targets = _table_and_rows(gather), indices[:, 0]
     if mode == GatherScatterMode.CLIP:
         targets = jnp.clip(targets, 0, len(base) - 1)
     sums = gather_scatter(x, sources, targets, len(base), weights).reshape(base.shape)
     return sums if is_onto_zeros else base + sums
+
+
+def _is_cheap_to_pad(gather: Any) -> bool:
+    """Whether `_table_and_rows` copies no more than the gather does."""
+    is_filled = gather.params["mode"] == GatherScatterMode.FILL_OR_DROP
+    is_padded = is_filled and gather.params["fill_value"] != 0
+    return not is_padded or gather.operands[0].shape[0] <= gather.results[0].shape[0]
+
+
+@jd.route(jax.lax.gather_p, platform="cpu")
+def _(*_operands: Array, site: Any, **_: Any) -> Any:
+    """The dot products of two gathers' rows, as in the gradient of the edges' weights."""
+    [rows] = site.results
+    for product in rows.readers if rows.dtype in FLOATS and rows.ndim > 1 else ():
+        total = product.results[0].sole_reader if product.primitive == "mul" else None
+        if not (total and total.primitive == "reduce_sum" and product.operands[0] is rows):
+            continue
+        gathers = site, product.operands[1].producer
+        is_alike = all((x.shape, x.dtype) == (rows.shape, rows.dtype) for x in product.operands)
+        sums_rows = sorted(total.params["axes"]) == [*range(1, rows.ndim)]
+        if is_alike and sums_rows and all(_takes_rows(x) and _is_cheap_to_pad(x) for x in gathers):
+            (x, sources), (y, targets) = map(_table_and_rows, gathers)
+            return {total.results[0]: gather_dot(x, y, sources, targets)}
+    return NotImplemented
 
 
 def _column(indices: Array, axis: int, size: int) -> Array:
