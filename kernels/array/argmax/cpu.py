@@ -74,7 +74,7 @@ def _of_row(x: Array, start: int, n: int, least: bool) -> int:
             if simd.any_lane(vector != vector):
                 return at + simd.trailing_zeros(simd.mask_bits(vector != vector))
     found = simd.min_lane(best) if least else simd.max_lane(best)
-    at = np.int64(simd.min_lane(where(best == found, steps, n)))
+    at = int(simd.min_lane(where(best == found, steps, n)))
     matches = 0
     for i in range(0, step, width):
         vector = load_first(x, start + at + i, x.size - start - at - i, 0)

@@ -92,7 +92,7 @@ def nonzero(x: Array, size: int, fill_value: Any = None) -> list[Array]:
         raise jd.ArgumentError(f"array::nonzero: `size` is {size}, but it can't be negative")
     if not jnp.ndim(x):
         raise jd.ShapeError("array::nonzero: `x` has no axes, so it has no indices")
-    flat, count = passing_rows(flattened(x != 0).astype(jnp.uint8), np.uint8(0), "ne", size)
+    flat, count = passing_rows(flattened(x != 0).astype(jnp.uint8), jnp.uint8(0), "ne", size)
     indices = []
     for length in x.shape[:0:-1]:
         divisor = jnp.asarray(max(length, 1), flat.dtype)

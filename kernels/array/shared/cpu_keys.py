@@ -108,7 +108,7 @@ def count_below(keys: Array, start: int, count: int, bound: int) -> int:
 @jd.numba_helper(borrows=True)
 def sift(
     x: Array, start: int, n: int, turn: int, low: int, high: int, keys: Array, to: int
-) -> tuple[int, int, int]:
+) -> tuple[int, int, Any]:
     """Copies the keys of a row that lie from `low` to `high`, in the order in which they stand.
 
     It returns how many are less, how many it copied, and the greatest key of the row.
