@@ -1,6 +1,7 @@
 """Chooses the kernel for a call, and says why each other one lost."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -92,24 +93,30 @@ def choose(
             chosen = kernel
     chosen = chosen or fallback
     if chosen is None:
-        for kernel in _ranked(table):
-            if kernel.is_foreign and not kernel.opt_in and not refusal(kernel, in_float32(call)):
-                del rejected[kernel.name]
-                return Choice(kernel, "in float32, as none takes half precision", rejected, True)
-        on_host = None if is_portable else _on_host(table, call, rejected)
-        return on_host or Choice(None, _no_kernel(table, call, rejected), rejected)
+        return _last_resort(table, call, rejected, may_leave=not is_portable)
     rejected.pop(chosen.name, None)
     return Choice(chosen, "first in order", rejected)
 
 
-def _on_host(table: Table, call: KernelCall, rejected: Mapping[str, str]) -> Choice | None:
-    """The host kernel that the CPU would choose, for a GPU that has no kernel of its own."""
-    if call.platform not in PLATFORMS["gpu"]:
-        return None
-    able = eligible(table, dataclasses.replace(call, platform="cpu"))
-    kernel = next((k for k in able if k.kind in ("numpy", "numba") and not k.opt_in), None)
-    if kernel is None:
-        return None
+def _last_resort(
+    table: Table, call: KernelCall, rejected: Mapping[str, str], may_leave: bool
+) -> Choice:
+    """An opaque kernel in float32; or else, if the call `may_leave` its GPU, a host kernel."""
+    places = [call.platform, *["cpu"] * (may_leave and call.platform in PLATFORMS["gpu"])]
+    for platform, widens in itertools.product(places, (False, True)):
+        seen = dataclasses.replace(in_float32(call) if widens else call, platform=platform)
+        is_away = platform != call.platform
+        for kernel in eligible(table, seen) if is_away or widens else ():
+            suits = kernel.kind in ("numpy", "numba") if is_away else kernel.is_foreign
+            if suits and not kernel.opt_in:
+                reasons = [_copies(call.platform, seen)] * is_away
+                reasons += ["in float32, as none takes half precision"] * widens
+                others = {name: why for name, why in rejected.items() if name != kernel.name}
+                return Choice(kernel, "; ".join(reasons), others, widens)
+    return Choice(None, _no_kernel(table, call, rejected), rejected)
+
+
+def _copies(platform: str, call: KernelCall) -> str:
     there, back = (
         sum(
             x.size * x.dtype.itemsize
@@ -118,8 +125,7 @@ def _on_host(table: Table, call: KernelCall, rejected: Mapping[str, str]) -> Cho
         )
         for tree in (call.arguments, call.results)
     )
-    reason = f"no {call.platform} kernel: copies {there} bytes to the host and {back} back"
-    return Choice(kernel, reason, {n: why for n, why in rejected.items() if n != kernel.name})
+    return f"no {platform} kernel: copies {there} bytes to the host and {back} back"
 
 
 def in_float32(call: KernelCall) -> KernelCall:

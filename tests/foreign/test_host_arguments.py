@@ -72,6 +72,7 @@ def test_half_precision_goes_through_float32_if_no_kernel_takes_it(ns, dtype):
     op, x = reversing(ns, jd.numba_kernel(reverse)), jnp.array([1, 2.5, -3], dtype)
     assert_close(op(x), x[::-1], 0)
     assert "in float32" in str(jd.explain(op, x))
+    assert "12 back; in float32" in str(jd.explain(op, x, platform="cuda"))
     op.register_kernel()(lambda x: -x)
     assert_close(op(x), -x, 0)
 

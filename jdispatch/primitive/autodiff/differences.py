@@ -135,7 +135,7 @@ def _step(x: jax.Array, eps: float) -> jax.Array:
     unit, integer = 1 << jnp.finfo(x.dtype).nmant, np.dtype(f"i{x.dtype.itemsize}")
     one = np.ones((), x.dtype).view(integer)
     log = jax.lax.bitcast_convert_type(jnp.where(abs(x) > 8 * eps, abs(x), 1), integer) - one
-    log = jnp.where(log >= 0, log, jax.lax.div(log, integer.type(3)) * 2)
+    log = jnp.where(log >= 0, log, (log >> 8) * 171)  # Two thirds.
     # With a power of two, adding the step rounds nothing.
     bits = (log + integer.type(one + round(math.log2(eps) / 3 * unit))) & integer.type(-unit)
     return jax.lax.bitcast_convert_type(bits, x.dtype)
