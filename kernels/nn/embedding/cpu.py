@@ -11,6 +11,7 @@ from jdispatch.simd import (
     first_lanes,
     fma,
     lanes,
+    leading_zeros,
     load_first,
     load_masked,
     maximum,
@@ -19,7 +20,6 @@ from jdispatch.simd import (
     share,
     splat,
     store_first,
-    store_masked,
     sum_lanes,
     where,
 )
@@ -28,6 +28,8 @@ from jdispatch.simd import (
 AHEAD = 16
 # Longer bags are summed in parts, and the parts with compensation for rounding.
 PART = 64
+# The gradient of a table is worked out in blocks of up to so many elements, for the cache.
+BLOCK = 1 << 15
 
 
 @jd.numba_helper
@@ -139,15 +141,15 @@ def forward(span: int, is_max: bool, is_mean: bool) -> Callable[..., None]:
     return kernel
 
 
-@jd.numba_helper(inline=True)
+@jd.numba_helper(inline=True, borrows=True)
 def _add_row(out: np.ndarray, write: int, grad: np.ndarray, read: int, scale: Any) -> None:
-    width = out.shape[1]
-    for column in range(0, width, lanes(out)):
-        mask = first_lanes(out, width - column)
-        total = fma(
-            load_masked(grad, read + column, mask), scale, load_masked(out, write + column, mask)
-        )
-        store_masked(out, write + column, total, mask)
+    width, column = out.shape[1], 0
+    while column < width:
+        left = width - column
+        total = load_first(out, write + column, left, 0)
+        total = fma(load_first(grad, read + column, left, 0), scale, total)
+        store_first(out, write + column, left, total)
+        column += lanes(out)
 
 
 class _Ledger(NamedTuple):
@@ -212,31 +214,48 @@ def weight_gradient(
     padding_idx: int | None,
     out: np.ndarray,
 ) -> None:
-    """For sums and means. A task owns rows of the table, and looks through every index for them."""
+    """For sums and means. A task owns rows of the table, and looks through every index for them.
+
+    It sorts its entries by blocks of rows, and clears each block just before it adds to it.
+    """
     rows, width = out.shape
     padding, indices = _padding_row(padding_idx, rows), input.reshape(input.size)
     first, last = share(task, n_tasks, rows)
-    out.reshape(out.size)[first * width : last * width] = 0
-    bounds = _bounds(input, offsets, 0, grad.size // max(width, 1), include_last_offset)
-    owned = np.empty(PART, np.int64)
-    is_mean = mode == "mean"
-    sums, ledger = out[first:last], _ledger(last - first, width, indices.size)
-    hits = ledger.hits
+    bounds = _bounds(input, offsets, 0, grad.size // width, include_last_offset)
+    # Whether an entry is ours can't be predicted, so they are gathered without a branch.
+    owned, found = np.empty((indices.size + 1, 2), np.uint32), 0
+    factors, is_mean = np.empty(len(bounds), out.dtype), mode == "mean"
     for bag in range(len(bounds)):
         start, stop = bounds[bag, 0], bounds[bag, 1]
-        mean = 1 / max(_count(indices, start, stop, rows, padding), 1) if is_mean else 1.0
-        for begin in range(start, stop, PART):
-            # Whether an entry is ours can't be predicted, so they are gathered without a branch.
-            found = 0
-            for entry in range(begin, min(begin + PART, stop)):
-                owned[np.uint64(found)] = entry
-                index = indices[np.uint64(entry)]
-                found += _counts(index - first, last - first, padding - first)
-            for k in range(found):
-                scale = splat(out, _scale(per_sample_weights, owned[k]) * mean)
-                _add_row(out, indices[owned[k]] * width, grad, bag * width, scale)
-                if _is_due(hits, indices[owned[k]] - first):
-                    _move(ledger, sums, indices[owned[k]] - first)
+        factors[bag] = 1 / max(_count(indices, start, stop, rows, padding), 1) if is_mean else 1
+        for entry in range(start, stop):
+            owned[np.uint64(found), 0], owned[np.uint64(found), 1] = entry, bag
+            found += _counts(indices[np.uint64(entry)] - first, last - first, padding - first)
+
+    shift = 63 - leading_zeros(max(BLOCK // width, 1))
+    ends = np.zeros((last - first >> shift) + 2, np.int64)
+    for k in range(found):
+        ends[np.uint64((indices[owned[k, 0]] - first >> shift) + 1)] += 1
+    for block in range(1, len(ends)):
+        ends[block] += ends[block - 1]
+    ordered = np.empty((found, 3), np.uint32)
+    for k in range(found):
+        row = indices[owned[k, 0]] - first
+        at = np.uint64(ends[np.uint64(row >> shift)])
+        ends[np.uint64(row >> shift)] += 1
+        ordered[at, 0], ordered[at, 1], ordered[at, 2] = owned[k, 0], owned[k, 1], row
+
+    sums, ledger, done = out[first:last], _ledger(last - first, width, found), 0
+    hits, flat = ledger.hits, sums.reshape(sums.size)
+    for block in range(len(ends) - 1):
+        flat[(block << shift) * width : (block + 1 << shift) * width] = 0
+        for k in range(done, ends[block]):
+            entry, bag, row = ordered[k, 0], np.int64(ordered[k, 1]), np.int64(ordered[k, 2])
+            scale = factors[bag] if per_sample_weights is None else per_sample_weights.flat[entry]
+            _add_row(sums, row * width, grad, bag * width, scale)
+            if _is_due(hits, row):
+                _move(ledger, sums, row)
+        done = ends[block]
     _settle(ledger, sums)
 
 

@@ -18,6 +18,8 @@ _NAME = "nn::embedding_bag"
 _MODES = ("sum", "mean", "max")
 _BAGS = "Integer<*b n> input, Float<v d> weight, Integer<*b k>? offsets"
 _LEAST_ELEMENTS = 64
+# The CPU kernel of the gradient counts entries, bags and rows in 32 bits.
+_MOST_ENTRIES = (1 << 32) - 1
 # XLA does as well on narrower tables, as long as the bags have one length.
 _NARROWEST = 8
 # The columns that the CPU kernel keeps in registers at once.
@@ -291,6 +293,8 @@ def _fits(*arguments: Any, **options: Any) -> bool:
         and isinstance(weight.shape[1], int)
         and (offsets is not None or weight.shape[1] >= _NARROWEST)
         and _elements(*arguments) >= _LEAST_ELEMENTS
+        and all(x.size <= _MOST_ENTRIES for x in grad and jax.tree.leaves((input, offsets)))
+        and weight.shape[0] <= _MOST_ENTRIES
     )
 
 
@@ -308,7 +312,7 @@ def _tasks_by_bags(*arguments: Any, **_: Any) -> int:
 def _tasks_by_rows(grad: Any, input: Any, weight: Any, offsets: Any, **_: Any) -> int:
     # Every task looks through all the indices, which has to stay a small part of the work.
     work = _elements(input, weight, offsets) + weight.size
-    return task_count(work, max(2, work // (64 * input.size)))
+    return task_count(work, 1 << max(2, work // (64 * input.size)).bit_length() - 1)
 
 
 def _tasks_by_columns(grad: Any, input: Any, weight: Any, offsets: Any, **_: Any) -> int:

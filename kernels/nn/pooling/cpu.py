@@ -10,225 +10,268 @@ import numpy as np
 
 import jdispatch as jd
 from jdispatch.simd import (
-    any_lane,
-    as_bits,
-    bitcast,
-    fma,
+    LANES,
     integer_dtype,
     lane_numbers,
-    lanes,
     load,
     load_first,
-    maximum,
     never_inline,
+    prefetch_far,
     share,
-    splat,
+    shuffle,
     store,
     store_first,
     where,
 )
 
-from ..shared.regions import (
-    FOLDED,
-    Regions,
-    cut,
-    for_images,
-    list_positions,
-    list_taps,
-    own,
-    select,
-)
+from ..shared.regions import FOLDED, Regions, cut, for_images, list_positions, own, select
+from .cpu_windows import Rule, Taps, fill_taps, maxima, room_for_taps, winners
 
 # A segment has about this many results, and so many segments are listed at a time.
 SEGMENT, CHUNK = 512, 64
-# The offset of a tap that lies on the padding. It stays negative when a lane's number is added.
-PADDING = -(1 << 30)
 # Up to here, adding a whole vector to every pixel of a window beats adding each lane to its winner.
 FEW_TAPS = 12
+# At least so many elements of a gradient are cleared at a time.
+CLEARED = 1024
+# With one channel and a stride of 2, as most poolings have whose channels come first, a vector
+# holds so many windows, and these shuffles lead from its lanes to them and back.
+PAIRS = LANES // 2
+EVENS = tuple(range(0, LANES, 2))
+TWICE, EVENS_TWICE = tuple(i // 2 for i in range(LANES)), tuple(i & -2 for i in range(LANES))
 
 
-class Plan(NamedTuple):
-    regions: Regions
+class Layout(NamedTuple):
     channels: int
     step: int
     """From one window to the next in a row."""
     sweeps: bool
-    places: np.ndarray
-    """Where each of a segment's results lies among the lanes that are worked out."""
-    room: int
-    """For those lanes."""
-    source_size: int
-    target_size: int
-    """These two are of one image."""
-    taps: np.ndarray
-    segments: np.ndarray
-    """These two are room for lists."""
+    fold: int
+    """The most windows of a segment."""
 
 
 @jd.numba_helper
 def _plan(
     input: np.ndarray, pooled: Any, size: Any, stride: Any, padding: Any, dilation: Any
-) -> Plan:
+) -> tuple[Layout, Regions, Any, np.ndarray]:
+    """The last two are room for lists of taps and of segments."""
     never_inline()
     image, output, channels = input.shape[1:4], pooled[1:4], pooled[4]
     step, fold = stride[2] * channels, min(max(SEGMENT // channels, 1), output[2])
-    sweeps = stride[2] == 1 or step < lanes(input)
-    pitch, places = step if sweeps else channels, np.empty(fold * channels, np.uint32)
-    for i in range(len(places)):
-        places[i] = np.uint32(i) // np.uint32(channels) * (pitch - channels) + i
     settings = size, stride, padding, dilation, (1, 1, 1)
-    return Plan(
+    return (
+        Layout(channels, step, stride[2] == 1 or step < LANES, fold),
         cut(image, output, settings, (channels, channels), fold),
-        channels, step, sweeps, places, fold * pitch + lanes(input),
-        image[0] * image[1] * image[2] * channels, output[0] * output[1] * output[2] * channels,
-        np.empty((size[0] * size[1] * size[2], 2), np.int64), np.empty((CHUNK, 2), np.int64),
-    )  # fmt: skip
+        room_for_taps(size[0] * size[1] * size[2]),
+        np.empty((CHUNK, 2), np.int64),
+    )
 
 
-@jd.numba_helper(inline=True, borrows=True)
-def _pieces(p: Plan, windows: int) -> tuple[int, int]:
+@jd.numba_helper
+def _places(p: Layout, is_needed: bool) -> tuple[np.ndarray, int]:
+    """Where a segment's results lie among the lanes that are worked out, and the room for those."""
+    never_inline()
+    pitch = p.step if p.sweeps else p.channels
+    places, place, channel = np.empty(p.fold * p.channels * is_needed, np.uint32), 0, 0
+    for i in range(len(places)):
+        places[i], channel = place + channel, channel + 1
+        if channel == p.channels:
+            place, channel = place + pitch, 0
+    return places, p.fold * pitch * is_needed + LANES
+
+
+@jd.numba_helper(inline=True)
+def _pieces(p: Layout, windows: int) -> tuple[int, int]:
     """A segment is so many stretches of so many neighbouring lanes."""
     return (1, (windows - 1) * p.step + p.channels) if p.sweeps else (windows, p.channels)
 
 
-@jd.numba_helper(inline=True, borrows=True)
-def _maximum(input: np.ndarray, at: int, count: int, taps: np.ndarray, n_taps: int) -> Any:
-    """As `maximum`, but faster: the processor's own, with signs and flaws followed on the side."""
-    best, flaws = splat(input, -np.inf), splat(input, 0)
-    signs, tap = as_bits(splat(input, -0.0)), 0
-    while tap < n_taps:
-        value = load_first(input, at + taps[np.uint64(tap), 0], count, 0)
-        best, flaws = where(value > best, value, best), fma(value, 0, flaws)
-        signs, tap = signs & as_bits(value), tap + 1
-    if not any_lane(flaws != flaws):
-        return where(best == 0, bitcast(signs, input), best)
-    for tap in range(n_taps):
-        best = maximum(best, load_first(input, at + taps[np.uint64(tap), 0], count, 0))
-    return best
+@jd.numba_helper(inline=True)
+def _overlapping(start: int, length: int, width: int) -> int:
+    """Moves a stretch's last vector back over the one before it, where it needs no mask."""
+    return max(min(start, length - width), 0)
+
+
+# Each of the innermost loops has a function to itself, and so has all of the registers.
+@jd.numba_helper(borrows=True)
+def _pool(
+    out: np.ndarray,
+    target: int,
+    input: np.ndarray,
+    corner: int,
+    p: Layout,
+    windows: int,
+    taps: Taps,
+) -> None:
+    never_inline()
+    pieces, length = _pieces(p, windows)
+    for piece in range(pieces):
+        for following in range(0, length, LANES):
+            lane = _overlapping(following, length, LANES)
+            best = maxima(input, corner + piece * p.step + lane, taps)
+            # A short piece spills into the later ones, which are written after it.
+            store_first(out, target + piece * length + lane, (pieces - piece) * length, best)
+
+
+@jd.numba_helper(borrows=True)
+def _pool_pairs(
+    out: np.ndarray, input: np.ndarray, segments: np.ndarray, count: int, windows: int, taps: Taps
+) -> None:
+    never_inline()
+    for i in range(count):
+        corner, target = segments[i, 0], segments[i, 1]
+        # Where the next segment's results follow these, it does no harm to spill into them.
+        room = windows + (
+            windows if i + 1 < count and segments[i + 1, 1] == target + windows else 0
+        )
+        for following in range(0, windows, PAIRS):
+            window = _overlapping(following, windows, PAIRS)
+            best = maxima(input, corner + 2 * window, taps)
+            store_first(out, target + window, room, shuffle(best, best, EVENS))
 
 
 def forward(
     task: int, n_tasks: int, input: np.ndarray, kernel_size: Any, stride: Any, padding: Any,
     dilation: Any, out: np.ndarray,
 ) -> None:  # fmt: skip
-    p, flat = _plan(input, out.shape, kernel_size, stride, padding, dilation), out.reshape(-1)
-    region = for_images(0, len(input), p.source_size, p.target_size)
-    taps, segments, places, swept = p.taps, p.segments, p.places, np.empty(p.room, out.dtype)
-    picks = p.sweeps and p.step != p.channels
-    for number in range(p.regions.total):
-        start, stop = own(task, n_tasks, number, select(region, p.regions, number), 1)
-        n_taps, (pieces, length) = list_taps(taps, region, 1, 1, 0), _pieces(p, region[3, FOLDED])
+    p, regions, room, segments = _plan(input, out.shape, kernel_size, stride, padding, dilation)
+    pixels, flat, images = input.reshape(-1), out.reshape(-1), len(input)
+    region = for_images(0, images, input.size // images, out.size // images)
+    has_pairs = p.channels == 1 and p.step == 2
+    picks = p.sweeps and p.step != p.channels and not has_pairs
+    places, lanes = _places(p, picks)
+    swept = np.empty(lanes, out.dtype)
+    for number in range(regions.total):
+        start, stop = own(task, n_tasks, number, select(region, regions, number), 1)
+        taps, windows = Taps(*room, *fill_taps(room, region, input.size)), region[3, FOLDED]
         for chunk in range(start, stop, CHUNK):
-            list_positions(segments, region, chunk, min(CHUNK, stop - chunk))
-            for i in range(min(CHUNK, stop - chunk)):
+            count = min(CHUNK, stop - chunk)
+            list_positions(segments, region, chunk, count)
+            if has_pairs:
+                _pool_pairs(flat, pixels, segments, count, windows, taps)
+                continue
+            for i in range(count):
                 corner, target = segments[i, 0], segments[i, 1]
-                for piece in range(pieces):
-                    for following in range(0, length, lanes(input)):
-                        # The last vector overlaps the one before it, and needs no mask.
-                        lane = max(min(following, length - lanes(input)), 0)
-                        best = _maximum(input, corner + piece * p.step + lane, length, taps, n_taps)
-                        if picks:
-                            store(swept, lane, best)
-                        else:
-                            store_first(out, target + piece * length + lane, length, best)
-                for j in range(picks * region[3, FOLDED] * p.channels):
+                _pool(
+                    swept if picks else flat, target * (not picks), pixels, corner, p, windows, taps
+                )
+                for j in range(picks * windows * p.channels):
                     flat[np.uint64(target + j)] = swept[places[j]]
 
 
-@jd.numba_helper
-def _list_offsets(offsets: np.ndarray, taps: np.ndarray, region: np.ndarray, like_lax: bool) -> int:
-    """The taps' offsets, in order. By lax's rule the padding takes part, as minus infinity."""
-    count = list_taps(taps, region, 1, 1, 0)
-    offsets[:] = PADDING
-    for i in range(count):
-        offsets[taps[i, 1] if like_lax else i] = taps[i, 0]
-    return len(offsets) if like_lax else count
-
-
-class Rule(NamedTuple):
-    """How a region's winners are found."""
-
-    offsets: np.ndarray
-    taps: int
-    like_lax: bool
-    to_beat: float
-    """What the best value starts from, by lax's rule."""
-
-
-@jd.numba_helper(inline=True, borrows=True)
-def _winner(input: np.ndarray, at: int, count: int, rule: Rule) -> Any:
-    """The offset of each lane's winning tap."""
-    offsets, n_taps, like_lax, start = rule
-    best = splat(input, start if like_lax else -np.inf)
-    winner = splat(as_bits(best), PADDING if like_lax else offsets[0])
-    if like_lax:
-        for tap in range(n_taps):
-            offset = offsets[np.uint64(tap)]
-            value = load_first(input, at + offset, count if offset >= 0 else 0, -np.inf)
-            stays = best >= value
-            best, winner = where(stays, best, value), where(stays, winner, offset)
-    else:
-        for tap in range(n_taps):
-            offset = offsets[np.uint64(tap)]
-            value = load_first(input, at + offset, count, -np.inf)
-            wins = (value > best) | (value != value)
-            best, winner = where(wins, value, best), where(wins, offset, winner)
-    return winner
-
-
-@jd.numba_helper(inline=True, borrows=True)
+@jd.numba_helper(borrows=True)
 def _list_winners(
-    winners: np.ndarray, input: np.ndarray, corner: int, p: Plan, windows: int, rule: Rule
-) -> None:
+    found: np.ndarray, input: np.ndarray, corner: int, p: Layout, windows: int, taps: Taps,
+    rule: Rule,
+) -> None:  # fmt: skip
     """The offset from `corner` of the winner in each lane of a segment, or a negative number."""
+    never_inline()
     pieces, length = _pieces(p, windows)
     for piece in range(pieces):
-        for following in range(0, length, lanes(input)):
-            lane = max(min(following, length - lanes(input)), 0)
+        for lane in range(0, length, LANES):
             at = piece * p.step + lane
-            found = _winner(input, corner + at, length, rule)
-            store(winners, piece * length + lane, found + lane_numbers(found) + at)
-
-
-@jd.numba_helper(inline=True, borrows=True)
-def _spread(
-    out: np.ndarray, grad: np.ndarray, input: np.ndarray, segment: tuple[int, int, int], p: Plan,
-    rule: Rule, owned: tuple[int, int], adds: bool,
-) -> None:  # fmt: skip
-    """Gives every `owned` pixel of a segment's windows its gradient, a whole vector at a time."""
-    corner, target, windows = segment
-    for window in range(windows):
-        for channel in range(0, p.channels, lanes(input)):
-            at = corner + window * p.step + channel
-            winner = _winner(input, at, lanes(input), rule)
-            cotangent = load(grad, target + window * p.channels + channel)
-            for tap in range(rule.taps):
-                offset = rule.offsets[np.uint64(tap)]
-                if offset >= 0 and owned[0] <= at + offset < owned[1]:
-                    before = load(out, at + offset) if adds else splat(out, 0)
-                    store(out, at + offset, before + where(winner == offset, cotangent, 0))
+            winner = winners(input, corner + at, taps, rule)
+            store(found, piece * length + lane, winner + lane_numbers(winner) + at)
 
 
 def tangent(
     task: int, n_tasks: int, tangent: np.ndarray, input: np.ndarray, kernel_size: Any, stride: Any,
     padding: Any, dilation: Any, like_lax: bool, out: np.ndarray,
 ) -> None:  # fmt: skip
-    p = _plan(input, out.shape, kernel_size, stride, padding, dilation)
-    given, flat, segments, places = tangent.reshape(-1), out.reshape(-1), p.segments, p.places
-    region, kind = for_images(0, len(input), p.source_size, p.target_size), integer_dtype(input)
-    offsets, winners = np.empty(len(p.taps), kind), np.empty(p.room, kind)
-    for number in range(p.regions.total):
-        start, stop = own(task, n_tasks, number, select(region, p.regions, number), 1)
-        # lax's gather starts from minus infinity.
-        rule = Rule(offsets, _list_offsets(offsets, p.taps, region, like_lax), like_lax, -np.inf)
+    p, regions, room, segments = _plan(input, out.shape, kernel_size, stride, padding, dilation)
+    given, pixels, flat = tangent.reshape(-1), input.reshape(-1), out.reshape(-1)
+    region = for_images(0, len(input), input.size // len(input), out.size // len(input))
+    places, lanes = _places(p, np.bool_(True))
+    # lax's gather starts from minus infinity.
+    found, rule = np.empty(lanes, integer_dtype(input)), Rule(like_lax, -np.inf)
+    for number in range(regions.total):
+        start, stop = own(task, n_tasks, number, select(region, regions, number), 1)
+        taps, windows = Taps(*room, *fill_taps(room, region, input.size)), region[3, FOLDED]
         for chunk in range(start, stop, CHUNK):
             list_positions(segments, region, chunk, min(CHUNK, stop - chunk))
             for i in range(min(CHUNK, stop - chunk)):
                 corner, target = segments[i, 0], segments[i, 1]
-                _list_winners(winners, input, corner, p, region[3, FOLDED], rule)
-                for j in range(region[3, FOLDED] * p.channels):
-                    winner = np.int64(winners[places[j]])
+                _list_winners(found, pixels, corner, p, windows, taps, rule)
+                for j in range(windows * p.channels):
+                    winner = np.int64(found[places[j]])
                     flat[target + j] = given[np.uint64(corner + winner)] if winner >= 0 else 0
+
+
+Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""The input's gradient, the result's gradient and the input."""
+
+
+@jd.numba_helper(borrows=True)
+def _spread(
+    arrays: Arrays, corner: int, target: int, p: Layout, windows: int, taps: Taps, rule: Rule,
+    owned: tuple[int, int], adds: bool, ahead: int,
+) -> None:  # fmt: skip
+    """Gives every `owned` pixel of a segment's windows its gradient, a whole vector at a time.
+
+    The next row of windows lies `ahead`.
+    """
+    never_inline()
+    out, grad, input = arrays
+    for window in range(windows):
+        for following in range(0, p.channels, LANES):
+            channel = min(following, p.channels - LANES)
+            at = corner + window * p.step + channel
+            winner = winners(input, at, taps, rule)
+            cotangent = load(grad, target + window * p.channels + channel, LANES)
+            if adds and channel < following:
+                cotangent = where(lane_numbers(winner) >= following - channel, cotangent, 0)
+            is_owned = owned[0] <= at and at + taps.offsets[np.uint64(taps.number)] < owned[1]
+            for tap in range(FEW_TAPS):
+                if tap == taps.number:
+                    break
+                offset = taps.offsets[tap]
+                if is_owned or owned[0] <= at + offset < owned[1]:
+                    part = where(winner == offset, cotangent, 0)
+                    if adds:
+                        prefetch_far(out, at + offset + ahead)
+                        part += load(out, at + offset, LANES)
+                    store(out, at + offset, part)
+
+
+@jd.numba_helper(borrows=True)
+def _spread_pairs(
+    arrays: Arrays, segments: np.ndarray, count: int, windows: int, taps: Taps, rule: Rule
+) -> None:
+    """As `_spread`, for one channel and windows that are two pixels wide and don't overlap."""
+    never_inline()
+    out, grad, input = arrays
+    for i in range(count):
+        for following in range(0, windows, PAIRS):
+            window = _overlapping(following, windows, PAIRS)
+            at, target = segments[i, 0] + 2 * window, segments[i, 1] + window
+            winner = winners(input, at, taps, rule)
+            winner = shuffle(winner, winner, EVENS_TWICE) - (lane_numbers(winner) & 1)
+            cotangent = load_first(grad, target, grad.size - target, 0, PAIRS)
+            cotangent = shuffle(cotangent, cotangent, TWICE)
+            for tap in range(0, FEW_TAPS, 2):
+                if tap == taps.number:
+                    break
+                part = where(winner == taps.offsets[tap], cotangent, 0)
+                store_first(out, at + taps.offsets[tap], 2 * windows, part)
+
+
+@jd.numba_helper(borrows=True)
+def _largest(region: np.ndarray, regions: Regions) -> int:
+    best = most = 0
+    for number in range(regions.total):
+        windows = select(region, regions, number) * region[3, FOLDED]
+        best, most = (number, windows) if windows > most else (best, most)
+    return best
+
+
+@jd.numba_helper(inline=True, borrows=True)
+def _clear(out: np.ndarray, cleared: int, needed: int, last: int) -> int:
+    """Clears on from `cleared` to `needed` at least, but not past `last`, and tells how far."""
+    if cleared >= min(needed, last):
+        return cleared
+    stop = min(needed + CLEARED, last)
+    for at in range(cleared, stop):
+        out[np.uint64(at)] = 0
+    return stop
 
 
 def backward(
@@ -236,41 +279,50 @@ def backward(
     padding: Any, dilation: Any, like_lax: bool, out: np.ndarray,
 ) -> None:  # fmt: skip
     """Windows overlap, so a task owns a stretch of `out` and visits all that touch it."""
-    p = _plan(input, grad.shape, kernel_size, stride, padding, dilation)
-    given, flat, segments, places = grad.reshape(-1), out.reshape(-1), p.segments, p.places
-    # Where the windows tile the image, each pixel is written once and needs no clearing.
-    tiles = spreads = len(p.taps) <= FEW_TAPS and not p.channels % lanes(input)
+    p, regions, room, segments = _plan(input, grad.shape, kernel_size, stride, padding, dilation)
+    arrays = flat, given, pixels = out.reshape(-1), grad.reshape(-1), input.reshape(-1)
+    size, ahead = input.size // len(input), stride[1] * input.shape[3] * p.channels
+    unit = size if len(input) >= 4 * n_tasks or n_tasks == 1 else p.channels
+    first, last = share(task, n_tasks, input.size // unit)
+    owned = first, last = first * unit, last * unit
+    overlap, tiles, are_few = False, True, len(room[0]) <= FEW_TAPS
     for axis in range(3):
+        overlap |= stride[axis] <= (kernel_size[axis] - 1) * dilation[axis]
         tiles &= stride[axis] == kernel_size[axis] and dilation[axis] == 1 and not padding[2 * axis]
         tiles &= grad.shape[axis + 1] * stride[axis] >= input.shape[axis + 1]
-    unit = p.source_size if len(input) >= 4 * n_tasks else p.channels
-    first, last = share(task, n_tasks, input.size // unit)
-    first, last, size = first * unit, last * unit, p.source_size
-    if not tiles:
-        flat[first:last] = 0
-    region, kind = (
-        for_images(first // size, -(-last // size), size, p.target_size),
-        integer_dtype(input),
-    )
-    offsets, winners = np.empty(len(p.taps), kind), np.empty(p.room, kind)
-    for number in range(p.regions.total):
-        count, windows = select(region, p.regions, number), region[3, FOLDED]
-        # lax's scatter starts from the window's first value, which beats NaN whatever it is.
-        rule = Rule(offsets, _list_offsets(offsets, p.taps, region, like_lax), like_lax, np.nan)
-        reach = np.int64(offsets.max()) + windows * p.step
-        for chunk in range(0, count, CHUNK):
-            list_positions(segments, region, chunk, min(CHUNK, count - chunk))
-            for i in range(min(CHUNK, count - chunk)):
+    spreads = are_few and p.channels >= LANES
+    has_pairs = are_few and p.channels == 1 and p.step == kernel_size[2] == 2 and not overlap
+    has_pairs &= unit == size and not padding[4] and PAIRS <= grad.shape[3] <= input.shape[3] // 2
+    # Where the windows tile the image, each pixel is written once. Otherwise `out` is cleared just
+    # ahead of the largest region's windows, so that it is still in the cache when they come.
+    cleared = last if tiles and (spreads or has_pairs) else first
+    region = for_images(first // size, -(-last // size), size, grad.size // len(input))
+    (places, lanes), largest = _places(p, not (spreads or has_pairs)), _largest(region, regions)
+    # lax's scatter starts from the window's first value, which beats NaN whatever it is.
+    found, rule = np.empty(lanes, integer_dtype(input)), Rule(like_lax, np.nan)
+    for number in range(largest, largest + regions.total):
+        positions = select(region, regions, number % regions.total)
+        taps, windows = Taps(*room, *fill_taps(room, region, input.size)), region[3, FOLDED]
+        reach = input.size - taps.end + windows * p.step
+        for chunk in range(0, positions if taps.number else 0, CHUNK):
+            count = min(CHUNK, positions - chunk)
+            list_positions(segments, region, chunk, count)
+            if has_pairs:
+                cleared = _clear(flat, cleared, segments[count - 1, 0] + reach, last)
+                _spread_pairs(arrays, segments, count, windows, taps, rule)
+                continue
+            for i in range(count):
                 corner, target = segments[i, 0], segments[i, 1]
                 if corner >= last or corner + reach <= first:
                     continue
+                cleared = _clear(flat, cleared, corner + reach, last)
                 if spreads:
-                    segment = corner, target, windows
-                    _spread(out, grad, input, segment, p, rule, (first, last), not tiles)
+                    _spread(arrays, corner, target, p, windows, taps, rule, owned, overlap, ahead)
                     continue
-                _list_winners(winners, input, corner, p, windows, rule)
+                _list_winners(found, pixels, corner, p, windows, taps, rule)
                 low = max(first - corner, 0)
                 for j in range(windows * p.channels):
-                    winner = np.int64(winners[places[j]])
+                    winner = np.int64(found[places[j]])
                     if np.uint64(winner - low) < np.uint64(last - corner - low):
                         flat[np.uint64(corner + winner)] += given[np.uint64(target + j)]
+    _clear(flat, cleared, last, last)

@@ -131,10 +131,14 @@ def own(part: int, parts: int, number: int, positions: int, unit: int) -> tuple[
 def list_positions(table: np.ndarray, region: np.ndarray, first: int, count: int) -> None:
     """Writes the offsets in the source and in the target of `count` of a region's positions."""
     never_inline()
-    source = target = left = 0
+    source = target = left = rows_left = 0
     source_step, target_step = region[3, SOURCE_STEP], region[3, TARGET_STEP]
     for i in range(count):
-        if not left:
+        if rows_left and not left:  # The next row of a plane is found without a division.
+            left, rows_left = region[3, COUNT], rows_left - 1
+            source += region[2, SOURCE_STEP] - left * source_step
+            target += region[2, TARGET_STEP] - left * target_step
+        elif not left:
             rest: Any = np.uint64(first + i)
             source = target = 0
             for axis in range(3, -1, -1):
@@ -143,6 +147,7 @@ def list_positions(table: np.ndarray, region: np.ndarray, first: int, count: int
                 source += region[axis, SOURCE] + index * region[axis, SOURCE_STEP]
                 target += region[axis, TARGET] + index * region[axis, TARGET_STEP]
                 left = region[3, COUNT] - index if axis == 3 else left
+                rows_left = region[2, COUNT] - index - 1 if axis == 2 else rows_left
         table[i, 0], table[i, 1] = source, target
         source, target, left = source + source_step, target + target_step, left - 1
 
