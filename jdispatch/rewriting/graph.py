@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Literal
 
-from jdispatch.rewriting import constants
+from jdispatch.rewriting import constants, regions
 from jdispatch.rewriting.scope import Scope
 from jdispatch.schema import describe
 
@@ -105,6 +105,11 @@ class Value:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def fits_a_region(self) -> bool:
+        """Whether it has a size at which reductions of rows are compiled with their neighbours."""
+        return regions.takes_rows(self.shape)
 
     @property
     def producer(self) -> Site | None:

@@ -7,6 +7,7 @@ after each reduction; and what it does without vectors, such as short rows' sums
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -66,6 +67,11 @@ def recomputed(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
             fn = jax.checkpoint(jaxpr_as_fun(region.jaxpr), prevent_cse=False, policy=policy)
             calls.append((region, fn))
     return level.with_calls(calls)
+
+
+def takes_rows(shape: Sequence[Any]) -> bool:
+    """Whether work on the rows of an array is compiled at this size."""
+    return bool(math.prod(shape) >= _LEAST_ROW_ELEMENTS and shape[-1] <= _MOST_ROW_ELEMENTS)
 
 
 def _is_worth_saving(primitive: Any, *operands: Any, **params: Any) -> bool:

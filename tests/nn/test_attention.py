@@ -103,7 +103,7 @@ def test_masks_with_few_axes_and_no_batch(mask_shape):
     rng = np.random.default_rng(0)
     arrays = [x[0] for x in heads(rng, 1, 4, 5, 2, 1, 3)[1:]]
     args = *arrays, floats(rng, *mask_shape), np.asarray(rng.random(mask_shape) < 0.7)
-    assert_within(nn.attention(*args), jax.jit(stock)(*args))
+    assert_within(jax.jit(nn.attention)(*args), jax.jit(stock)(*args))
 
 
 @pytest.mark.parametrize(

@@ -112,19 +112,29 @@ def test_long_sums_of_one_sign_stay_accurate(fast, mode, width):
     input, table = np.zeros((1, 2 * n), np.int32), np.full((3, width), 0.1, "float32")
     offsets, scales = np.arange(n, dtype=np.int32)[None], np.ones(input.shape, "float32")
     grad = np.full((1, n, width), 0.1, "float32")
-    options = {
-        "mode": mode,
-        "padding_idx": 1,
-        "per_sample_weights": scales if mode == "sum" else None,
-    }
 
-    def bag(table):
-        return nn.embedding_bag(input, table, offsets, **options)
+    # As constants, the indices would keep XLA's compiler busy for seconds.
+    def run(grad, table, input, offsets, scales):
+        options = {"mode": mode, "padding_idx": 1, "per_sample_weights": scales}
+        fn = with_gradients(lambda table: nn.embedding_bag(input, table, offsets, **options))
+        return fn(grad, table)
 
-    y, dtable = using(fast, mode, with_gradients(bag))(grad, table)
+    scales = scales if mode == "sum" else None
+    y, dtable = using(fast, mode, run)(grad, table, input, offsets, scales)
     last = n + 1 if mode == "sum" else 1
     np.testing.assert_allclose(y[0, -1], 0.1 * last, rtol=1e-5)
     np.testing.assert_allclose(dtable[:, 0], [0.1 * (n - 1 + last), 0, 0], rtol=1e-5)
+
+
+def test_a_table_of_several_blocks_and_tasks():
+    rng = np.random.default_rng(0)
+    input, grad = rng.integers(-1, 20_002, (500, 4), np.int32), integers(rng, (500, 16))
+    input[0] = 0, 10_000, 10_001, 20_000
+    table, counted = np.zeros((20_001, 16), np.float32), (input >= 0) & (input < 20_001)
+    fn = jax.jit(lambda input: with_gradients(lambda t: nn.embedding_bag(input, t))(grad, table))
+    expected, bags = np.zeros_like(table), np.nonzero(counted)[0]
+    np.add.at(expected, input[counted], grad[bags] / counted.sum(1)[bags, None])
+    np.testing.assert_allclose(fn(input)[1], expected, atol=1e-6)
 
 
 def test_a_long_bag_with_a_large_mean_stays_accurate():

@@ -69,19 +69,33 @@ def test_kernels_agree_with_a_loop(kernel, calls, dtype):
         assert_equal(np.signbit(y)[expected_y == 0], np.signbit(expected_y)[expected_y == 0])
 
 
-@pytest.mark.parametrize(("rows", "ceil_mode"), [(90, False), (91, False), (91, True)])
-def test_windows_that_do_not_overlap(rows, ceil_mode):
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "ceil_mode"),
+    [
+        ((1, 90, 40, 64), (2, 2), (2, 2), False),
+        ((1, 91, 40, 64), (2, 2), (2, 2), False),
+        ((1, 91, 40, 24), (2, 2), (2, 2), True),
+        ((2, 11, 12, 17), (2, 1), (3, 2), False),
+        # One channel and a stride of 2: whole vectors, a ragged end, and less than a vector.
+        ((40, 4, 32, 1), (2, 2), (2, 2), False),
+        ((9, 5, 1045, 1), (2, 2), (2, 2), False),
+        ((9, 7, 21, 1), (3, 2), (3, 2), True),
+        ((9, 7, 7, 1), (2, 2), (2, 2), False),
+    ],
+)
+def test_windows_that_do_not_overlap(shape, size, stride, ceil_mode):
     rng = np.random.default_rng(0)
-    pool = functools.partial(nn.max_pool2d, kernel_size=2, ceil_mode=ceil_mode)
-    x = integers(rng, (1, rows, 40, 64))
+    pool = functools.partial(nn.max_pool2d, kernel_size=size, stride=stride, ceil_mode=ceil_mode)
+    x = flushed(strewn(rng, shape, share=0.005))
     grad = integers(rng, jax.eval_shape(pool, x).shape)
-    expected = by_pixels(grad, x, (2, 2), stride=(2, 2), padding=(0,) * 4, dilation=(1, 1))
+    expected = by_pixels(grad, x, size, stride=stride, padding=(0,) * 4, dilation=(1, 1))
     assert_equal(jax.jit(with_gradients(pool))(grad, x), expected)
 
 
-def test_tasks_share_one_image():
+@pytest.mark.parametrize("channels", [72, 15])
+def test_tasks_share_one_image(channels):
     rng = np.random.default_rng(0)
-    grad, x = integers(rng, (1, 45, 20, 64)), integers(rng, (1, 90, 40, 64))
+    grad, x = integers(rng, (1, 50, 20, channels)), integers(rng, (1, 100, 40, channels))
     expected = by_pixels(grad, x, (3, 3), stride=(2, 2), padding=(1,) * 4, dilation=(1, 1))
     assert_equal(jax.jit(with_gradients(POOL))(grad, x), expected)
 
@@ -177,4 +191,29 @@ def test_a_pooling_right_after_elementwise_work_is_left_to_xla():
 
     x = jax.ShapeDtypeStruct((16, 32, 32, 64), np.float32)
     assert jd.explain(jd.accelerate(pool), x).calls
-    assert not jd.explain(jd.accelerate(lambda x: pool(x * 2 + 1)), x).calls
+    assert not jd.explain(jd.accelerate(lambda x: pool(x * -2 + 1)), x).calls
+
+
+@pytest.mark.parametrize(
+    ("step", "padding", "moves"),
+    [
+        (lambda x: jax.nn.relu6(0.5 * x - 1) / 4, 1, True),
+        (jax.nn.relu, 2, False),
+        (lambda x: 1 - x, 1, False),
+        (lambda x: x * 0, 1, False),
+        (lambda x: x + np.inf, 1, False),
+    ],
+)
+@needs_numba
+def test_steps_that_keep_the_order_move_behind_a_pooling(step, padding, moves):
+    def fn(x):
+        edges = (0, 0), (padding, 0), (0, padding), (0, 0)
+        return jax.lax.reduce_window(
+            step(x), -np.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), edges
+        )
+
+    x = flushed(strewn(np.random.default_rng(0), (2, 9, 9, 16), share=0.3))
+    lowered = jax.jit(jd.accelerate(fn)).lower(x)
+    before, _ = lowered.as_text().split("stablehlo.custom_call @jdispatch_numba")
+    assert any(f"stablehlo.{name}" in before for name in ("add", "sub", "mul", "max")) != moves
+    assert_equal(lowered.compile()(x), jax.jit(fn)(x))

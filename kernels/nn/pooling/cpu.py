@@ -216,7 +216,8 @@ def _spread(
             channel = min(following, p.channels - LANES)
             at = corner + window * p.step + channel
             winner = winners(input, at, taps, rule)
-            cotangent = load(grad, target + window * p.channels + channel, LANES)
+            # As in a sum, adding 0 does away with -0.0 and denormals.
+            cotangent = load(grad, target + window * p.channels + channel, LANES) + 0
             if adds and channel < following:
                 cotangent = where(lane_numbers(winner) >= following - channel, cotangent, 0)
             is_owned = owned[0] <= at and at + taps.offsets[np.uint64(taps.number)] < owned[1]
@@ -246,7 +247,7 @@ def _spread_pairs(
             winner = winners(input, at, taps, rule)
             winner = shuffle(winner, winner, EVENS_TWICE) - (lane_numbers(winner) & 1)
             cotangent = load_first(grad, target, grad.size - target, 0, PAIRS)
-            cotangent = shuffle(cotangent, cotangent, TWICE)
+            cotangent = shuffle(cotangent, cotangent, TWICE) + 0
             for tap in range(0, FEW_TAPS, 2):
                 if tap == taps.number:
                     break

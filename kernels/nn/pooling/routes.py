@@ -13,6 +13,11 @@ from ...windows import Window
 from ..shared.patterns import is_better_in_a_region
 from .definition import backward, max_pool3d, settings_of, tangent_of
 
+# Steps that keep the order of pixels, and the least number with which they do. Numbers this far
+# from the ends of float32 make no NaN of an infinity.
+_HUGE = 1e30
+_ORDERLY = dict.fromkeys(("max", "min", "add", "sub"), -_HUGE) | {"mul": 1e-30, "div": 1e-30}
+
 
 def _pooled(
     op: Any, *arrays: Array, is_minimum: bool, window_dimensions: Any, window_strides: Any,
@@ -47,13 +52,40 @@ def _pooled(
     return result.reshape(shape).astype(input.dtype)
 
 
+def _keeps_order(site: Any) -> tuple[Any, float] | None:
+    """The array and the number of a step that never puts two pixels in the opposite order."""
+    if site is None or site.primitive not in _ORDERLY:
+        return None
+    orders = (
+        [site.operands]
+        if site.primitive in ("sub", "div")
+        else [site.operands, site.operands[::-1]]
+    )
+    for pixels, other in orders:
+        number = other.number
+        if number is not None and pixels.shape == site.results[0].shape:
+            return (pixels, number) if _ORDERLY[site.primitive] < number < _HUGE else None
+    return None
+
+
 def _forward(input: Array, *, site: Any, **params: Any) -> Any:
+    [pixels], [result], size, later = site.operands, site.results, params["window_dimensions"], []
+    # A step such as a ReLU gives the same after the pooling, where it has fewer pixels to work on.
+    # That takes a pixel in every window.
+    has_pixels = all(max(sides) < k for sides, k in zip(params["padding"], size))
+    if has_pixels and max(params["window_dilation"], default=1) == 1 and input.dtype.itemsize >= 4:
+        while pixels.sole_reader and (found := _keeps_order(pixels.producer)):
+            later.append((getattr(lax, pixels.producer.primitive), found[1]))
+            pixels = found[0]
     # Windows that don't overlap read each pixel once, so XLA computes it right where it is read.
-    is_tiled = all(map(operator.le, params["window_dimensions"], params["window_strides"]))
-    [pixels], [result] = site.operands, site.results
+    is_tiled = all(map(operator.le, size, params["window_strides"]))
     if is_tiled and pixels.sole_reader and is_better_in_a_region(pixels, result):
         return NotImplemented
-    return _pooled(max_pool3d, input, is_minimum=site.primitive == "reduce_window_min", **params)
+    is_minimum = site.primitive == "reduce_window_min"
+    pooled = _pooled(max_pool3d, pixels.array, is_minimum=is_minimum, **params)
+    for step, number in () if pooled is NotImplemented else reversed(later):
+        pooled = step(pooled, jnp.asarray(number, input.dtype))
+    return pooled
 
 
 def _derivative(op: Any, values: Array, input: Array, *, select_prim: Any, **params: Any) -> Any:

@@ -19,7 +19,7 @@ _LN2 = math.log(2)
 def decay(x: Any) -> Any:
     """`exp` of float32 lanes that are not above 0, as in a softmax, in half of `exp`'s time.
 
-    Its error is 2.5 ulps near 0. It grows with `-x`, but far more slowly than that of rounding `x`.
+    Its relative error is below `2.4e-7 - 2e-9 * x`. Rounding `x` alone can cost `-6e-8 * x`.
     """
     x = where(x < -88, -88, x)  # There the exponent's bits are all zero, and so is the result.
     shifted = fma(x, 1 / _LN2, _SHIFTER)

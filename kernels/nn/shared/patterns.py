@@ -7,8 +7,6 @@ _ELEMENTWISE = frozenset(
     {"add", "sub", "mul", "div", "max", "min", "neg", "select_n", "integer_pow", "square"}
     | {"exp", "log", "tanh", "logistic", "erf", "erfc", "sqrt", "rsqrt", "abs"}
 )
-# Regions of rows are compiled for arrays of this size and up, and for rows up to this length.
-_REGION = 1 << 16
 _NEAR = 8
 """How many equations away a product is looked for."""
 
@@ -16,12 +14,13 @@ _NEAR = 8
 def is_better_in_a_region(rows: Any, result: Any) -> bool:
     """Whether elementwise work on the whole of `rows` comes right before or right after.
 
-    Beside a call, XLA would make a pass over memory for it. Between the products of a network a
-    region gains no more than the call, and its backward pass would be cut off from it.
+    Beside a call, XLA would make a pass over memory for it. Work between the products of a network
+    does not count: there a region gains no more than the call, and its backward pass would be cut
+    off from it.
     """
-    size = math.prod(rows.shape)
-    if size < _REGION or rows.shape[-1] > _REGION:
+    if not rows.fits_a_region:
         return False
+    size = math.prod(rows.shape)
     beside = [*filter(None, (rows.producer, *result.readers))]
     if not any(
         s.primitive in _ELEMENTWISE and math.prod(s.results[0].shape) == size for s in beside
