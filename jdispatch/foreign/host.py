@@ -135,8 +135,15 @@ class HostCall:
         )
         values = custom(*buffers) if call.platform == "cpu" else custom.on_host(*buffers)
         for index in summed:
-            values[index] = values[index].sum(0, dtype=values[index].dtype)
+            values[index] = _sum_copies(values[index])
         return [_from_memory(value, array.dtype) for value, array in zip(values, self._declared)]
+
+
+def _sum_copies(copies: jax.Array) -> jax.Array:
+    """By halves, which XLA fuses into one pass. Its own sum over a first axis is far slower."""
+    while isinstance(count := copies.shape[0], int) and count > 0 and count % 2 == 0:
+        copies = copies[: count // 2] + copies[count // 2 :]
+    return copies.sum(0, dtype=copies.dtype)
 
 
 def emit_with_flat_batch(
