@@ -59,6 +59,29 @@ def window_pixels(image, size, stride, padding, dilation, output):
                 yield position, tap, pixel
 
 
+@np.errstate(invalid="ignore")
+def by_taps(grad, x, w, stride, padding, dilation, groups, input_dilation):
+    """A convolution and both of its gradients in float64, with the channels last."""
+    grad, x, w = (np.asarray(a, float) for a in (grad, x, w))
+    y, dx, dw = np.zeros_like(grad), np.zeros_like(x), np.zeros_like(w)
+    for tap in np.ndindex(w.shape[:-2]):
+        positions, pixels = [range(len(x))], [range(len(x))]
+        for k, size in enumerate(x.shape[1:-1]):
+            at = np.arange(grad.shape[k + 1]) * stride[k] - padding[2 * k] + tap[k] * dilation[k]
+            at, gap = np.divmod(at, input_dilation[k])
+            positions.append(np.flatnonzero((gap == 0) & (at >= 0) & (at < size)))
+            pixels.append(at[positions[-1]])
+        positions, pixels = np.ix_(*positions), np.ix_(*pixels)
+        a = x[pixels].reshape(-1, groups, w.shape[-2])
+        g = grad[positions].reshape(len(a), groups, w.shape[-1] // groups)
+        filters = w[tap].reshape(w.shape[-2], groups, -1)
+        a, g, filters = (array.swapaxes(0, 1) for array in (a, g, filters))
+        y[positions] += (a @ filters).swapaxes(0, 1).reshape(y[positions].shape)
+        dx[pixels] += (g @ filters.mT).swapaxes(0, 1).reshape(dx[pixels].shape)
+        dw[tap] = (a.mT @ g).swapaxes(0, 1).reshape(dw[tap].shape)
+    return y, dx, dw
+
+
 def assert_equal(actual, expected):
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -6,15 +6,13 @@ Each set of tile widths is tried, whatever this machine's registers are.
 import importlib
 import sys
 
-import jax
 import numpy as np
 import pytest
-from jax import lax
-from vision_samples import assert_equal, integers
+from vision_samples import assert_equal, by_taps, integers
 
 import jdispatch as jd
 
-ONES, PADDING, LAYOUT = (1, 1, 1), (0, 0, 1, 2, 1, 0), ("NDHWC", "DHWIO", "NDHWC")
+ONES, PADDING, EDGES = (1, 1, 1), (0, 0, 1, 2, 1, 0), (0, 0, 1, 1, 1, 0)
 
 
 @pytest.fixture(scope="module", params=[32, 64], ids=["AVX2", "AVX-512"])
@@ -44,24 +42,28 @@ def run(kernel, *arguments, shape):
 
 
 @pytest.mark.parametrize(
-    ("method", "depth", "filters"), [("dense", 2, 101), ("lanewise", 1, 7), ("winograd", 2, 101)]
-)
-def test_convolution_and_its_weight_gradient(module, method, depth, filters):
+    ("method", "depth", "filters", "width"),
+    [
+        ("dense", 2, 101, 4), ("lanewise", 1, 7, 20), ("strips of 3", 1, 17, 10),
+        ("planes", 1, 1, 20), ("winograd", 17, 5, 4),
+    ],
+)  # fmt: skip
+def test_convolution_and_its_weight_gradient(module, method, depth, filters, width):
     rng, groups = np.random.default_rng(0), filters if depth == 1 else 1
-    x = integers(rng, (1, 1, 2, 20 if depth == 1 else 4, depth * groups))
-    w, bias = integers(rng, (1, 3, 3, depth, filters)), integers(rng, filters)
-    edges, settings = [(0, 0), (1, 2), (1, 0)], (ONES, PADDING, ONES, ONES, groups, False)
-    y, pull = jax.vjp(
-        lambda w: lax.conv_general_dilated(x, w, ONES, edges, None, None, LAYOUT, groups), w
-    )
-    forward = module("convolution.cpu").conv3d(method, True)
-    assert_equal(run(forward, x, w, bias, *settings, False, shape=y.shape), np.asarray(y) + bias)
+    x = integers(rng, (1, 1, 2, width, depth * groups))
+    w, bias = integers(rng, (1, 2, 3, depth, filters)), integers(rng, filters)
+    grad = integers(rng, (1, 1, 3, width - 1, filters))
+    y, _, dw = map(np.float32, by_taps(grad, x, w, ONES, EDGES, ONES, groups, ONES))
+    settings = ONES, EDGES, ONES, ONES, groups, False
+    forward = module("convolution.cpu").conv3d(method)
+    assert_equal(run(forward, x, w, bias, *settings, False, shape=y.shape), y + bias)
     if method == "winograd":
         backward = module("convolution.cpu_winograd_weights").weight_gradient(False)
-    else:
+    elif method in ("dense", "lanewise"):
         backward = module("convolution.cpu_weights").weight_gradient(depth == 1, False)
-    grad = integers(rng, y.shape)
-    assert_equal(run(backward, grad, x, (1, 3, 3), *settings, shape=w.shape), pull(grad)[0])
+    else:
+        return
+    assert_equal(run(backward, grad, x, (1, 2, 3), *settings, shape=w.shape), dw)
 
 
 @pytest.mark.parametrize("channels", [1, 16, 19])

@@ -10,31 +10,9 @@ import pytest
 from checks import assert_close, assert_within, normal
 from jax import lax
 from row_samples import kernels_of
-from vision_samples import assert_equal, integers, nn, pinned, with_gradients
+from vision_samples import assert_equal, by_taps, integers, nn, pinned, with_gradients
 
 import jdispatch as jd
-
-
-@np.errstate(invalid="ignore")
-def by_taps(grad, x, w, stride, padding, dilation, groups, input_dilation):
-    """The result and both gradients in float64, with the channels last."""
-    grad, x, w = (np.asarray(a, float) for a in (grad, x, w))
-    y, dx, dw = np.zeros_like(grad), np.zeros_like(x), np.zeros_like(w)
-    for tap in np.ndindex(w.shape[:-2]):
-        positions, pixels = [range(len(x))], [range(len(x))]
-        for k, size in enumerate(x.shape[1:-1]):
-            at = np.arange(grad.shape[k + 1]) * stride[k] - padding[2 * k] + tap[k] * dilation[k]
-            at, gap = np.divmod(at, input_dilation[k])
-            positions.append(np.flatnonzero((gap == 0) & (at >= 0) & (at < size)))
-            pixels.append(at[positions[-1]])
-        positions, pixels = np.ix_(*positions), np.ix_(*pixels)
-        a = x[pixels].reshape(-1, groups, w.shape[-2])
-        g = grad[positions].reshape(len(a), groups, w.shape[-1] // groups)
-        filters = w[tap].reshape(w.shape[-2], groups, -1)
-        y[positions] += np.einsum("pgi,igo->pgo", a, filters).reshape(y[positions].shape)
-        dx[pixels] += np.einsum("pgo,igo->pgi", g, filters).reshape(dx[pixels].shape)
-        dw[tap] = np.einsum("pgi,pgo->igo", a, g).reshape(dw[tap].shape)
-    return y, dx, dw
 
 
 def settings(rank, stride=1, padding=1, dilation=1, groups=1, input_dilation=1):
@@ -59,14 +37,19 @@ def convolution(channels_first, **options):
     return conv
 
 
-def check(image, weight, channels_first=False, dtype="float32", **options):
+def check(image, weight, channels_first=False, dtype="float32", is_strewn=False, **options):
     """Sums of small integers are exact. Returns the names of the kernels."""
     options, rng = settings(len(weight) - 2, **options), np.random.default_rng(0)
     conv = convolution(channels_first, **options)
     x, w = integers(rng, image, dtype), integers(rng, weight, dtype)
     grad, fn = integers(rng, jax.eval_shape(conv, x, w).shape, dtype), with_gradients(conv)
     expected = [a.astype(dtype) for a in by_taps(grad, x, w, **options)]
-    assert_equal(jax.jit(fn)(grad, x, w), expected)
+    jitted = jax.jit(fn)
+    assert_equal(jitted(grad, x, w), expected)
+    if is_strewn:
+        x.flat[[0, x.size // 2, -1]] = np.nan, -np.inf, np.inf
+        expected = [a.astype(dtype) for a in by_taps(grad, x, w, **options)]
+        assert_equal(jitted(grad, x, w), expected)
     return lambda: set(kernels_of(fn, grad, x, w))
 
 
@@ -100,14 +83,44 @@ def test_any_geometry(seed):
         ),
         ((2, 5, 7, 200), (2, 2, 200, 170), {"stride": 2}, {"tiles", "by_filters"}),
         ((1, 90, 700), (5, 700, 3), {"padding": 0}, {"tiles", "by_pixels"}),
-        ((1, 40_000, 1), (33, 1, 1), {"padding": 32}, {"tiles", "by_pixels"}),
-        ((3, 500, 40), (4, 1, 40), {"groups": 40, "channels_first": True}, {"tiles", "by_filters"}),
-        ((1, 70, 60, 72), (5, 5, 1, 72), {"groups": 72}, {"tiles", "by_pixels"}),
+        ((1, 40_000, 1), (33, 1, 1), {"padding": 32}, {"planes", "by_pixels"}),
+        ((2, 70, 300, 1), (3, 4, 1, 1), {"dilation": (2, 3)}, {"planes", "by_pixels"}),
+        ((1, 1200, 1), (600, 1, 1), {"padding": (3, -2)}, {"planes", "by_pixels"}),
+        ((2, 30, 1100), (1, 1100, 70), {}, {"tiles", "by_pixels"}),
+        ((1, 600, 19), (3, 1, 19), {"groups": 19}, {"strips", "by_pixels"}),
+        (
+            (3, 500, 40),
+            (4, 1, 40),
+            {"groups": 40, "channels_first": True},
+            {"planes", "by_filters"},
+        ),
+        ((1, 70, 60, 72), (5, 5, 1, 72), {"groups": 72}, {"strips", "by_pixels"}),
     ],
 )
 def test_work_split_into_tasks(image, weight, options, kernels):
     pytest.importorskip("numba")
     assert check(image, weight, **options)() == kernels
+
+
+WINOGRAD = {
+    "strided": ((3, 43, 38, 70), (3, 3, 70, 72), {"stride": 2}),
+    "transposed": ((3, 23, 20, 70), (4, 5, 70, 50), {"input_dilation": (2, 3), "padding": 2}),
+    "dilated": ((2, 41, 47, 49), (3, 2, 49, 48), {"dilation": (3, 2), "padding": (4, 0, -1, 3)}),
+    "grouped": ((2, 21, 23, 57), (3, 3, 19, 60), {"groups": 3, "channels_first": True}),
+    "volumes": ((2, 7, 9, 11, 16), (3, 4, 3, 16, 24), {"padding": (1, 2, 2, 1, 0, 3)}),
+    "planes apart": ((1, 5, 21, 20, 32), (1, 3, 3, 32, 32), {"stride": (2, 1, 1)}),
+    "signal": ((1, 1501, 80), (9, 80, 72), {"padding": (8, 0)}),
+    "wide window": ((1, 39, 41, 17), (7, 9, 17, 33), {"stride": (2, 3), "padding": 5}),
+    "many weights": ((1, 9, 9, 300), (3, 3, 300, 260), {"channels_first": True}),
+}
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+def test_winograd_takes_any_geometry_and_keeps_infinities_to_their_readers(name):
+    pytest.importorskip("numba")
+    image, weight, options = WINOGRAD[name]
+    kernels = check(image, weight, **options, is_strewn=True)()
+    assert "winograd" in kernels and {"winograd_by_pixels", "winograd_by_filters"} & kernels
 
 
 def test_float64_and_half_precision():

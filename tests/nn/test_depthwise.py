@@ -29,7 +29,7 @@ needs_numba = pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="
 
 
 def using(kernel, fn):
-    backward = "by_pixels" if kernel == "tiles" else kernel
+    backward = kernel if kernel == "shifted" else "by_pixels"
     return pinned({nn.conv3d: kernel, nn.conv3d_weight_backward: backward}, fn)
 
 
@@ -45,11 +45,11 @@ def by_pixels(grad, x, w, bias, **settings):
     return y, dx, dw, grad.sum((0, 1, 2))
 
 
-def random_call(seed, taps, column_stride, column_dilation, dtype):
+def random_call(seed, counts, most_stride, taps, column_stride, column_dilation, dtype):
     rng = np.random.default_rng([seed, taps])
-    size, channels = (int(rng.integers(1, 5)), taps), rng.choice([7, 16, 19, 40])
+    size, channels = (int(rng.integers(1, 5)), taps), rng.choice(counts)
     settings = {
-        "stride": (int(rng.integers(1, 4)), column_stride),
+        "stride": (int(rng.integers(1, most_stride + 1)), column_stride),
         "padding": tuple(rng.integers(0, 6, 4).tolist()),
         "dilation": (int(rng.integers(1, 3)), column_dilation),
     }
@@ -69,14 +69,16 @@ def random_call(seed, taps, column_stride, column_dilation, dtype):
     ("kernel", "calls", "columns"),
     [
         ("shifted", 1, (2, 3, 2, "float32")),
-        pytest.param("tiles", 3, (3, 1, 1, "float32"), marks=needs_numba),
+        pytest.param("tiles", 2, (3, 1, 1, "float32"), marks=needs_numba),
+        pytest.param("strips", 3, (3, 1, 1, "float32"), marks=needs_numba),
         pytest.param("tiles", 2, (4, 3, 2, "float32"), marks=needs_numba),
     ],
 )
 def test_kernels_agree_with_a_loop(kernel, calls, columns):
     with precision(columns[-1]):
         for seed in range(calls):
-            fn, arguments, expected = random_call(seed, *columns)
+            limits = ([16, 19, 40], 1) if kernel == "strips" else ([7, 16, 19, 40], 3)
+            fn, arguments, expected = random_call(seed, *limits, *columns)
             # A pixel whose window lies in the padding is a copy of the bias, denormal or not.
             assert_equal([flushed(np.asarray(x)) for x in using(kernel, fn)(*arguments)], expected)
 

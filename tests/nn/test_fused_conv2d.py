@@ -87,12 +87,17 @@ def test_work_split_into_tasks_and_bands(given, with_numba):
         ((1, 14, 14, 128), 88, (0, 0, 0, 0)),
         ((2, 15, 171, 37), 24, (1, 1, 1, 1)),
         ((3, 17, 16, 48), 101, (3, 0, 0, 5)),
-        ((1, 7, 7, 300), 203, (1, 1, 1, 1)),
+        ((1, 8, 8, 300), 203, (1, 1, 1, 1)),
         ((5, 40, 23, 131), 70, (1, 1, 1, 1)),
     ],
 )
 def test_winograd(shape, channels, paddings, with_numba):
     check(*arguments(shape, channels, (3, 3), paddings=paddings), ANY, True, kernel="winograd")
+
+
+def test_strips(with_numba):
+    given = arguments((2, 9, 21, 27), 27, (2, 3), (2, 1), (1, 0, 2, 1), groups=27)
+    check(*given, (-1.0, 6.0), True, kernel="strips")
 
 
 @pytest.mark.parametrize("kernel", ["tiles", "winograd"])

@@ -6,39 +6,34 @@ from typing import Any
 import numpy as np
 
 import jdispatch as jd
+from jdispatch.simd import aligned_empty
 
-from . import cpu_direct, cpu_winograd
+from . import cpu_direct, cpu_planes, cpu_strips, cpu_winograd
+from .choices import STRIP_WIDTHS
 
 METHODS: dict[str, Callable[..., None]] = {
     "dense": cpu_direct.convolve_dense,
     "lanewise": cpu_direct.convolve_lanes,
+    "planes": cpu_planes.convolve,
+    **{f"strips of {taps}": cpu_strips.convolver(taps) for taps in STRIP_WIDTHS},
     "winograd": cpu_winograd.convolve,
 }
 
 
 @jd.numba_helper
-def _adding(bias: np.ndarray, nothing: np.ndarray) -> Any:
-    """The ending that only adds a bias."""
+def _ending(bias: np.ndarray, nothing: np.ndarray, out: np.ndarray) -> Any:
+    """It adds `bias`, or does nothing if that is empty."""
     count, real = len(bias), bias.dtype.type
-    affine = np.empty(4 * count, bias.dtype)
+    affine = aligned_empty(4 * count, out)
     for i in range(count):
-        affine[i], affine[count + i], affine[2 * count + i], affine[3 * count + i] = (
-            1,
-            bias[i],
-            1,
-            0,
-        )
-    return affine, nothing, (real(-np.inf), real(np.inf), False)
+        affine[i], affine[count + i] = 1, bias[i]
+        affine[2 * count + i], affine[3 * count + i] = 1, 0
+    # Read-only, as the fused operators' is: all kernels then share what Numba makes of a method.
+    return affine if count else nothing, nothing, (real(-np.inf), real(np.inf), count < 0)
 
 
-@jd.numba_helper
-def _nothing(bias: None, nothing: np.ndarray) -> None:
-    return None
-
-
-def conv3d(method: str, has_bias: bool) -> Callable[..., None]:
+def conv3d(method: str) -> Callable[..., None]:
     convolve = METHODS[method]
-    ending: Any = _adding if has_bias else _nothing
 
     def kernel(
         task: int, n_tasks: int, input: np.ndarray, weight: np.ndarray, bias: np.ndarray | None,
@@ -46,10 +41,12 @@ def conv3d(method: str, has_bias: bool) -> Callable[..., None]:
         channels_first: bool, filters_first: bool, out: np.ndarray,
     ) -> None:  # fmt: skip
         x, size = input.reshape(-1), weight.shape[2:] if filters_first else weight.shape[:3]
+        y = out.reshape(-1)
+        ending = _ending(x[:0] if bias is None else bias, x[:0], y)
         convolve(
-            task, n_tasks, x, weight.reshape(-1), out.reshape(-1), (input.shape, out.shape),
+            task, n_tasks, x, weight.reshape(-1), y, (input.shape, out.shape),
             (size, stride, padding, dilation, input_dilation),
-            (groups, channels_first, filters_first), ending(bias, x[:0]),
+            (groups, channels_first, filters_first), ending,
         )  # fmt: skip
 
     return kernel

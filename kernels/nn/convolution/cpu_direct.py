@@ -45,6 +45,9 @@ Kernel = Callable[..., None]
 CORES = os.cpu_count() or 1
 # Panels with this many numbers in all stay in the second-level cache.
 GROUP = 1 << 15
+# A long sum over rows of weights is cut into slices of about so many, so that panels are short and
+# many of them are read side by side.
+SLICE = 512
 # Packing a weight costs what several pixels do, so a task should have many more.
 LEAST_PIXELS = 256
 # Positions are listed so many at a time.
@@ -126,50 +129,59 @@ def _convolver(lanewise: bool) -> Kernel:
         task: int, n_tasks: int, x: np.ndarray, weights: np.ndarray, out: np.ndarray, shapes: Any,
         settings: Settings, layout: tuple[int, bool, bool], ending: Any,
     ) -> None:  # fmt: skip
-        """Takes flat arrays. `ending` is `None`, or the affine maps, a residual and an activation.
+        """Takes flat arrays. `ending` is the affine maps, a residual and an activation, or empty.
 
         A task has a share of the panels and of the pixels. It packs as many panels as stay in the
         cache and passes its pixels over them, while it fetches the weights of the next ones.
         """
         groups, channels_first, filters_first = layout
         p = plan(out, shapes, settings, groups, channels_first, lanewise)
-        region, terms, total = p.region, p.taps * p.depth, p.groups * p.panels
+        region, total = p.region, p.groups * p.panels
         parts = row_parts(n_tasks, p.pixels, ROWS if lanewise else LEAST_PIXELS)
         if channels_first and total >= 4 * n_tasks:
             parts = 1
-        shares, size = n_tasks // parts, (terms + 4) * PANEL
+        shares = n_tasks // parts
         begin, end = share(task % shares, shares, total)
-        held = min(max(GROUP // size, 1), total)
-        packed = aligned_empty(held * size, out)
+        is_sliced = p.taps == 1 and not filters_first and p.depth > 2 * SLICE and end > begin + 1
+        slices = -(-p.depth // SLICE) if is_sliced else 1
+        most = p.taps * -(-p.depth // slices)
+        held = min(max(GROUP // (most * PANEL << is_sliced), 1), total)
+        packed = aligned_empty(held * (most + 4) * PANEL, out)
         scratch = aligned_empty(CHANNELS_AT_ONCE * p.taps * PANEL, out)
         pixels, taps = np.empty((CHUNK, 2), np.int64), np.empty((p.taps, 2), np.int64)
-        for first in range(begin, end, held):
-            last = min(first + held, end)
+        first, piece, by_filter = begin, ZERO, (p.filters, ZERO + 1)
+        while first < end and piece < slices:
+            low, high = share(piece, slices, p.depth)
+            last, terms = min(first + held, end), p.taps * (high - low)
+            size, affine = (terms + 4) * PANEL, ending[0][: len(ending[0]) * (high == p.depth)]
             for unit in range(first, last):
                 group, lane = unit // p.panels, unit % p.panels * PANEL
                 at, channels = (unit - first) * size, (group * p.inner, p.inner, lane)
                 if lanewise:
-                    steps = (1, p.taps) if filters_first else (p.filters, 1)
+                    steps = (1, p.taps) if filters_first else by_filter
                     pack_cyclic(packed, at, weights, terms, steps, channels)
                 else:
                     pack(
-                        packed, at, weights, (p.taps, p.depth, p.filters), filters_first,
-                        group * p.inner + lane, min(PANEL, p.inner - lane), scratch,
+                        packed, at, weights, (p.taps, high - low, p.filters), filters_first,
+                        low * p.filters + group * p.inner + lane, min(PANEL, p.inner - lane),
+                        scratch,
                     )  # fmt: skip
-                if ending is not None:
-                    pack_cyclic(packed, at + terms * PANEL, ending[0], 4, (p.filters, 1), channels)
-            # Each core takes the next task that is free.
-            later = last if last < end else share((task + CORES) % shares, shares, total)[0]
+                if len(affine):
+                    pack_cyclic(packed, at + terms * PANEL, affine, ZERO + 4, by_filter, channels)
+            later, row = (last, low) if last < end else (begin, high)
+            if row == p.depth:  # Each core takes the next task that is free.
+                later, row = share((task + CORES) % shares, shares, total)[0], 0
             later = later // p.panels * p.inner + later % p.panels * PANEL
-            lines, fetched = (held < total or shares > 1) * held * terms * PANEL // lanes(out), ZERO
-            upcoming = (later, p.filters, terms)
+            has_more = held < total or shares > 1 or slices > 1
+            lines, fetched = has_more * held * terms * PANEL // lanes(out), ZERO
+            upcoming = (row * p.filters + later, p.filters, terms)
             if filters_first:
                 upcoming = (later * terms, lanes(out), lines)
             for number in range(p.regions.total):
                 start, stop = own(
                     task // shares, parts, number, select(region, p.regions, number), ROWS
                 )
-                depth, width = p.depth, region[3, FOLDED] * p.inner
+                depth, width = high - low, region[3, FOLDED] * p.inner
                 if (
                     not lanewise
                     and region[3, TAP_SOURCE_STEP] == depth * region[3, TAP_STEP] == depth
@@ -187,13 +199,14 @@ def _convolver(lanewise: bool) -> Kernel:
                         columns = min((following - unit) * PANEL, width - lane)
                         fetched = product(
                             (out, group * p.target_group + lane),
-                            (x, group * p.source_group + lanewise * lane, 1),
+                            (x, group * p.source_group + lanewise * lane + low, 1),
                             (packed, (unit - first) * size, PANEL, size), pixels, taps,
-                            Shape(count, columns, n_taps, depth, LONGEST, (0, 0)), False,
-                            ending,
+                            Shape(count, columns, n_taps, depth, LONGEST, (0, 0)), low > 0,
+                            (affine, ending[1], ending[2]),
                             ahead(weights, upcoming, lines, fetched),
                         )  # fmt: skip
                         unit = following
+            first, piece = (last, piece) if last < end else (begin, piece + 1)
 
     return convolve
 

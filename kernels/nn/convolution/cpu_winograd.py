@@ -1,10 +1,7 @@
-"""Dense 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for a block of 4 pixels, not 36.
+"""Convolution by Winograd's method, which `cpu_blocks` explains.
 
-The transforms of this smallest form only add and halve, so it is as accurate as the direct sum,
-and a pixel depends only on those that it reads. They do subtract one infinity from another, so
-a pixel that comes out not finite is summed again, directly.
-
-A task transforms a run of blocks once, and then passes its panels of weights over them.
+A task mixes the taps of as many filters as it can hold. Then, for each run of blocks, it mixes the
+pixels, multiplies a matrix for each sum, and folds the sums into results.
 """
 
 from typing import Any
@@ -16,174 +13,236 @@ from jdispatch.simd import (
     LANES,
     aligned_empty,
     any_lane,
-    first_lanes,
     fma,
     load,
     load_first,
     never_inline,
-    prefetch,
     share,
     splat,
     store,
-    store_first,
+    transpose,
 )
 
 from ..shared.products import (
-    CHANNELS_AT_ONCE,
     LONGEST,
     ZERO,
     Shape,
-    finish_into,
+    copy_row,
+    finish_at,
     multiply,
-    pack,
-    pack_cyclic,
     row_parts,
 )
 from ..shared.regions import Settings
 from ..shared.tile import PANEL, ROWS
+from .cpu_blocks import (
+    MOST_TAPS,
+    SIDE,
+    SUMS,
+    TARGET_STEP,
+    Phase,
+    count_phases,
+    list_terms,
+    mix_pixels,
+    phase_of,
+    results_at,
+    scratch_size,
+    stretch_at,
+)
 
-# A run has about this many blocks. Transforming a panel's weights costs what ten of them do.
-BLOCKS = 96
-# With this many numbers or fewer, all of a task's transformed weights are kept between runs.
-KEPT = 1 << 16
-# A run is then short, with about this many transformed numbers, to stay in the cache beside them.
-RUN = 1 << 15
+# Mixing a panel's taps costs what ten blocks do, so a task should have many more.
+LEAST_BLOCKS = 96
+# A task holds up to this many mixed taps.
+HELD = 1 << 19
+# The mixed pixels and the sums of a run have about this many numbers, to stay in the cache.
+RUN = 1 << 16
+# But a run has so many blocks at least, for each time that the mixed taps are read.
+LEAST_RUN = np.int64(24)
 
-Triple = tuple[int, int, int]
+
+@jd.numba_helper(borrows=True)
+def _mix_taps(
+    out: Any, source: Any, sizes: Any, filters: Any, listed: Any, scratch: np.ndarray
+) -> None:
+    """Makes the panels of each term, for `filters`, which is the first one and their number.
+
+    `out` is an array and the step between terms, and `source` the weights and whether their filters
+    come first. `sizes` starts with the numbers of taps, of a filter's channels and of all filters.
+    """
+    never_inline()
+    (factors, step), (weights, filters_first), (terms, taps, shares) = out, source, listed
+    (n_taps, channels, total), panel, start = sizes[:3], 0, 0
+    pitch = n_taps * PANEL
+    while panel < filters[1]:
+        first, width = filters[0] + panel, min(filters[1] - panel, PANEL)
+        if filters_first:
+            matrix = weights, (first * channels + start) * n_taps, channels * n_taps
+            transpose((scratch, ZERO, PANEL), matrix, width, LANES * n_taps)
+        else:
+            for row in range(LANES * n_taps):
+                tap, i = row // LANES, row % LANES
+                at = (tap * channels + start + i) * total + first
+                copy_row(scratch, i * pitch + tap * PANEL, weights, at, width)
+        for number in range(len(terms) * PANEL // 4):  # Four channels and a vector at a time.
+            term, place = number // (PANEL // 4), number % (PANEL // 4) * LANES
+            channel, lane, i = place // PANEL * 4, place % PANEL, 0
+            a = b = c = d = splat(factors, 0)
+            while i < terms[term, 1]:
+                at, part = channel * pitch + taps[term, i] * PANEL + lane, shares[term, i]
+                a = fma(load(scratch, at), part, a)
+                b = fma(load(scratch, at + pitch), part, b)
+                c = fma(load(scratch, at + 2 * pitch), part, c)
+                d = fma(load(scratch, at + 3 * pitch), part, d)
+                i += 1
+            at = term * step + panel * channels + (start + channel) * PANEL + lane
+            store(factors, at, a)
+            store(factors, at + PANEL, b)
+            store(factors, at + 2 * PANEL, c)
+            store(factors, at + 3 * PANEL, d)
+        if start == channels - LANES:
+            panel, start = panel + PANEL, 0
+        else:
+            start = min(start + LANES, channels - LANES)
+
+
+@jd.numba_helper(inline=True, borrows=True)
+def _results(sums: np.ndarray, at: int, step: int, count: int, lanes: int) -> tuple[Any, Any]:
+    """The two results of `count` sums. With one sum, the second is not to be used."""
+    first = load_first(sums, at, lanes, 0)
+    if count == 1:
+        return first, first
+    second = load_first(sums, at + step, lanes, 0)
+    if count > 2:
+        both = load_first(sums, at + 2 * step, lanes, 0)
+        first, second = first + both, second + both
+    if count > 3:
+        apart = load_first(sums, at + 3 * step, lanes, 0)
+        first, second = first + apart, second - apart
+    return first, second
+
+
+@jd.numba_helper(borrows=True)
+def _fold(sums: np.ndarray, origin: int, step: int, count: int) -> None:
+    """Puts the results in place of the first two of `count` sums, which have `step` numbers."""
+    never_inline()
+    for at in range(origin, origin + step * (count > 2), LANES):
+        first, second = _results(sums, at, step, count, ZERO + LANES)
+        store(sums, at, first)
+        store(sums, at + step, second)
+
+
+@jd.numba_helper(borrows=True)
+def _write_results(
+    axes: np.ndarray, out: np.ndarray, source: Any, blocks: Any, filters: Any, ending: Any
+) -> bool:
+    """Whether all are finite. `source` has the sums, and the steps between them and their rows."""
+    never_inline()
+    (sums, step, pitch), (block, stop), (first, width) = source, blocks, filters
+    across, target_step, flaw = axes[2, SUMS], axes[2, TARGET_STEP], splat(sums, 0)
+    row_step, side = across * step, axes[2, SIDE]
+    plane_step = axes[1, SUMS] * row_step
+    _fold(sums, ZERO, plane_step, axes[0, SUMS])
+    for plane in range(axes[0, SIDE]):
+        _fold(sums, plane * plane_step, row_step, axes[1, SUMS])
+    while block < stop:
+        stretch = stretch_at(axes, block, stop)
+        for corner in range(axes[0, SIDE] * axes[1, SIDE]):
+            plane, row = divmod(corner, axes[1, SIDE])
+            to, left = results_at(axes, stretch, plane, row)
+            at, to, lane = (
+                plane * plane_step + row * row_step + (block - blocks[0]) * pitch,
+                to + first,
+                0,
+            )
+            while left > 0:
+                lanes = width - lane
+                a, b = _results(sums, at + lane, step, across, lanes)
+                flaw = fma(a + b, 0, flaw)
+                finish_at(out, to + lane, lanes, a, ending, first + lane)
+                if min(left, side) == 2:
+                    finish_at(out, to + target_step + lane, lanes, b, ending, first + lane)
+                lane += LANES
+                if lane >= width:
+                    at, to, left, lane = at + pitch, to + side * target_step, left - side, 0
+        block += stretch[4]
+    return not any_lane(flaw != 0)
 
 
 @jd.numba_helper
-def corner_of(block: int, height: int, width: int) -> Triple:
-    """The image, the row and the column of a block's first result."""
-    row, left = divmod(block, (width + 1) // 2)
-    image, top = divmod(row, (height + 1) // 2)
-    return image, 2 * top, 2 * left
-
-
-@jd.numba_helper(inline=True)
-def _spread_taps(a: Any, b: Any, c: Any) -> tuple[Any, Any, Any, Any]:
-    return a, (a + c + b) * 0.5, (a + c - b) * 0.5, c
-
-
-@jd.numba_helper(inline=True)
-def _mix_pixels(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any, Any]:
-    return a - c, b + c, c - b, b - d
-
-
-@jd.numba_helper(inline=True, borrows=True)
-def store_four(array: np.ndarray, at: int, step: int, vectors: Any) -> None:
-    for i in range(4):
-        store(array, at + i * step, vectors[i])
-
-
-@jd.numba_helper(inline=True, borrows=True)
-def _tap_row(packed: np.ndarray, at: int, step: int) -> tuple[Any, Any, Any, Any]:
-    return _spread_taps(load(packed, at), load(packed, at + step), load(packed, at + 2 * step))
+def _runs_by_sum(terms: np.ndarray, steps: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of each term's two matrices, ordered by sum, and where each sum's start."""
+    runs, starts = np.empty((len(terms), 2), np.int64), np.empty((len(terms) + 1, 1), np.int64)
+    found = each = 0
+    while found < len(terms):
+        starts[each, 0], term = found, 0
+        while term < len(terms):
+            if terms[term, 0] == each:
+                runs[found, 0], runs[found, 1], found = term * steps[0], term * steps[1], found + 1
+            term += 1
+        each += 1
+    starts[each, 0] = found
+    return runs, starts
 
 
 @jd.numba_helper(borrows=True)
-def _transform_weights(
-    factors: np.ndarray, origin: int, size: int, packed: np.ndarray, channels: int
-) -> None:
-    """Makes 16 matrices, `size` apart, of a panel."""
-    never_inline()
-    step = channels * PANEL
-    for at in range(0, step, LANES):
-        a, b = _tap_row(packed, at, step), _tap_row(packed, at + 3 * step, step)
-        c = _tap_row(packed, at + 6 * step, step)
-        for j in range(4):
-            store_four(factors, origin + j * size + at, 4 * size, _spread_taps(a[j], b[j], c[j]))
+def plan_runs(p: Phase, depth: int, blocks: int, panels: int, least: int) -> tuple[int, int]:
+    """How many of the `panels` to hold at a time, and how many of the `blocks` make a run."""
+    held = min(max(HELD // (p.terms * depth * PANEL), 1), panels)
+    wanted = max(RUN // (p.terms * depth + p.sums * held * PANEL), least)
+    if blocks < LEAST_BLOCKS and p.terms * depth * PANEL * held > RUN:
+        # The pixels are mixed once. With as many filters as blocks, the least is read again.
+        held, wanted = min(-(-blocks // PANEL), held), blocks
+    return held, -(-blocks // (max(blocks // wanted, 1) * ROWS)) * ROWS
 
 
 @jd.numba_helper(inline=True, borrows=True)
-def _pixel_row(
-    x: np.ndarray, shape: Triple, image: int, row: int, column: int, channel: int
-) -> Any:
-    height, width, channels = shape
-    at = ((image * height + row) * width + column) * channels + channel
-    count = (channels - channel) * (0 <= row < height)
-    for ahead in (6, 7):  # What the next block but one adds.
-        prefetch(x, at + ahead * channels)
-    return _mix_pixels(
-        load_first(x, at, count * (0 <= column < width), 0),
-        load_first(x, at + channels, count * (0 <= column + 1 < width), 0),
-        load_first(x, at + 2 * channels, count * (0 <= column + 2 < width), 0),
-        load_first(x, at + 3 * channels, count * (0 <= column + 3 < width), 0),
-    )
+def held_filters(unit: int, stop: int, held: int, inner: int) -> tuple[int, int, tuple[int, int]]:
+    """For up to `held` panels from number `unit` on: their group, their number, their filters."""
+    in_group = -(-inner // PANEL)
+    group, panel = divmod(unit, in_group)
+    count = min(held, in_group - panel, stop - unit)
+    return group, count, (group * inner + panel * PANEL, min(count * PANEL, inner - panel * PANEL))
 
 
-@jd.numba_helper(borrows=True)
-def transform_block(
-    mixed: np.ndarray, at: int, step: int, x: np.ndarray, shape: Triple, corner: Triple
-) -> None:
-    """Writes 16 vectors of channels, `step` apart, for the 4x4 pixels from `corner` on."""
+@jd.numba_helper
+def _convolve_phase(
+    p: Phase, arrays: Any, sizes: Any, blocks: Any, panels: Any, filters_first: bool, ending: Any
+) -> bool:
+    """Computes a range of `blocks` and one of `panels`, and says whether all came out finite."""
     never_inline()
-    image, row, column = corner
-    for channel in range(0, shape[2], LANES):
-        a = _pixel_row(x, shape, image, row, column, channel)
-        b = _pixel_row(x, shape, image, row + 1, column, channel)
-        c = _pixel_row(x, shape, image, row + 2, column, channel)
-        d = _pixel_row(x, shape, image, row + 3, column, channel)
-        for j in range(4):
-            mixes = _mix_pixels(a[j], b[j], c[j], d[j])
-            store_four(mixed, at + j * step + channel, 4 * step, mixes)
-
-
-@jd.numba_helper(inline=True)
-def _unmix(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    return a + b + c, b - c - d
-
-
-@jd.numba_helper(inline=True, borrows=True)
-def load_four(array: np.ndarray, at: int, step: int) -> tuple[Any, Any, Any, Any]:
-    return (
-        load(array, at), load(array, at + step), load(array, at + 2 * step),
-        load(array, at + 3 * step),
-    )  # fmt: skip
-
-
-@jd.numba_helper(inline=True)
-def is_flawed(y: Any, count: int) -> bool:
-    """Whether one of the first `count` lanes is not finite."""
-    return any_lane((y * 0 != 0) & first_lanes(y, count))
-
-
-@jd.numba_helper(inline=True, borrows=True)
-def _make_pixels(products: np.ndarray, at: int, step: int) -> Any:
-    """Puts a block's 4 pixels in place of the first of its 16 products, and returns their sum."""
-    a, b = _unmix(*load_four(products, at, step)), _unmix(*load_four(products, at + 4 * step, step))
-    c = _unmix(*load_four(products, at + 8 * step, step))
-    d = _unmix(*load_four(products, at + 12 * step, step))
-    left, right = _unmix(a[0], b[0], c[0], d[0]), _unmix(a[1], b[1], c[1], d[1])
-    store_four(products, at, step, (left[0], right[0], left[1], right[1]))
-    return (left[0] + right[0]) + (left[1] + right[1])
-
-
-@jd.numba_helper(borrows=True)
-def _direct_sum(x: np.ndarray, shape: Triple, corner: Triple, packed: np.ndarray, lane: int) -> Any:
-    never_inline()
-    (height, width, channels), (image, top, left) = shape, corner
-    total = splat(x, 0)
-    for tap in range(9):
-        row, column = top + tap // 3, left + tap % 3
-        if 0 <= row < height and 0 <= column < width:
-            at = ((image * height + row) * width + column) * channels
-            for k in range(channels):
-                total = fma(x[at + k], load(packed, (tap * channels + k) * PANEL + lane), total)
-    return total
-
-
-@jd.numba_helper(borrows=True)
-def _multiply_all(products: Any, mixed: Any, factors: Any, shape: Shape, ahead: Any) -> None:
-    """The first three each end with the distance between their 16 matrices."""
-    never_inline()
-    fetched = ZERO
-    for k in range(16):
-        fetched = multiply(
-            (products[0], k * products[1]), (mixed[0], k * mixed[1], 1),
-            (factors[0], factors[1] + k * factors[2], PANEL, 0), None, None, shape, False, None,
-            (ahead[0], ahead[1], ahead[2], ahead[3], ahead[4], fetched),
-        )  # fmt: skip
+    (x, weights, out), (taps, depth, filters, inner), (start, stop) = arrays, sizes, blocks
+    listed, size, most_panels = list_terms(p), depth * PANEL, -(-inner // PANEL)
+    most_panels = min(most_panels, panels[1] - panels[0])
+    held, most = plan_runs(p, depth, stop - start, most_panels, LEAST_RUN)
+    # An extra vector keeps rows and matrices out of each other's cache sets.
+    pitches = depth + LANES * (depth % 256 == 0), -(-min(held * PANEL, inner) // LANES) * LANES
+    steps = most * pitches[0] | LANES, held * size | LANES, most * pitches[1] | LANES
+    mixed, factors = aligned_empty(p.terms * steps[0], out), aligned_empty(p.terms * steps[1], out)
+    sums = aligned_empty(p.sums * steps[2], out)
+    scratch = aligned_empty(max(scratch_size(p, most, depth), LANES * taps * PANEL), out)
+    runs, starts = _runs_by_sum(listed[0], steps)
+    unit, is_finite, mixed_group = panels[0], True, -1
+    while unit < panels[1]:
+        group, count, own = held_filters(unit, panels[1], held, inner)
+        _mix_taps((factors, steps[1]), (weights, filters_first), sizes, own, listed, scratch)
+        unit += count
+        # The next weights are fetched during the products.
+        lines, later = (unit < panels[1]) * count * taps * size // LANES, own[0] + own[1]
+        ahead = later, filters, taps * depth
+        ahead, fetched = (later * taps * depth, LANES, lines) if filters_first else ahead, ZERO
+        for first in range(start, stop, most):
+            run = first, min(first + most, stop)
+            if mixed_group != group or stop - start > most:
+                source, mixed_group = (x, group * depth), group
+                mix_pixels(p, (mixed, steps[0], pitches[0]), source, run, depth, scratch)
+            for each in range(p.sums):
+                low, high = starts[each, 0], starts[each + 1, 0]
+                fetched = multiply(
+                    (sums, each * steps[2]), (mixed, ZERO, 1), (factors, ZERO, PANEL, size), None,
+                    runs[low:], Shape(run[1] - first, own[1], high - low, depth, LONGEST, pitches),
+                    False, None, (weights, ahead[0], ahead[1], ahead[2], lines, fetched),
+                )  # fmt: skip
+            is_finite &= _write_results(p.axes, out, (sums, steps[2], pitches[1]), run, own, ending)
+    return is_finite
 
 
 @jd.numba_helper
@@ -192,75 +251,20 @@ def convolve(
     settings: Settings, layout: tuple[int, bool, bool], ending: Any,
 ) -> None:  # fmt: skip
     """Takes the arguments of `cpu_direct`'s functions."""
-    shape, (images, planes, height, width, filters) = shapes[0][2:], shapes[1]
-    channels, above, before, filters_first = shape[2], settings[2][2], settings[2][4], layout[2]
-    total = images * planes * ((height + 1) // 2) * ((width + 1) // 2)
-    parts = row_parts(n_tasks, total, BLOCKS)
-    begin, end = share(task % (n_tasks // parts), n_tasks // parts, -(-filters // PANEL))
-    start, stop = share(task // (n_tasks // parts), parts, total)
-
-    # Each array holds 16 matrices. An extra vector keeps them out of each other's cache sets.
-    size = channels * PANEL + LANES
-    room = 16 * size + 4 * PANEL
-    keeps = (end - begin) * channels * PANEL * 16 <= KEPT
-    runs = max((stop - start) // (max(RUN // (16 * channels), 2 * ROWS) if keeps else BLOCKS), 1)
-    most = max(-(-(stop - start) // (runs * ROWS)), 1) * ROWS
-    pitch = -(-channels // LANES) * LANES
-    pitch += LANES * (pitch % 256 == 0)
-    mixed_step, product_step = most * pitch + LANES, most * PANEL + LANES
-    mixed, products = aligned_empty(16 * mixed_step, x), aligned_empty(16 * product_step, x)
-    packed = aligned_empty(9 * channels * PANEL, x)
-    scratch = aligned_empty(9 * CHANNELS_AT_ONCE * PANEL, x)
-    kept = aligned_empty(room * (end - begin if keeps else 1), x)
-    corners, held = np.empty((most, 3), np.int64), -1
-    for run in range(start, stop if begin < end else start, most):
-        blocks = min(most, stop - run)
-        for block in range(blocks):
-            image, top, left = corner_of(run + block, height, width)
-            corners[block, 0], corners[block, 1], corners[block, 2] = image, top, left
-            transform_block(
-                mixed, block * pitch, mixed_step, x, shape, (image, top - above, left - before)
-            )
-        for panel in range(begin, end):
-            first, origin = panel * PANEL, keeps * (panel - begin) * room
-            count, sizes = min(PANEL, filters - first), (9, channels, filters)
-            if run == start or not keeps:
-                pack(packed, 0, weights, sizes, filters_first, first, count, scratch)
-                _transform_weights(kept, origin, size, packed, channels)
-                held = panel
-                if ending is not None:
-                    pack_cyclic(
-                        kept, origin + 16 * size, ending[0], 4, (filters, 1), (0, filters, first)
-                    )
-            lines = (not keeps) * 9 * channels * PANEL // LANES
-            ahead = weights, first + PANEL, filters, 9 * channels, lines
-            if filters_first:
-                ahead = weights, (first + PANEL) * 9 * channels, LANES, lines, lines
-            _multiply_all(
-                (products, product_step), (mixed, mixed_step), (kept, origin, size),
-                Shape(blocks, count, 1, channels, LONGEST, (pitch, PANEL)), ahead,
-            )  # fmt: skip
-            for lane in range(0, count, LANES):
-                maps = load_four(kept, origin + 16 * size + lane, PANEL)
-                for block in range(blocks):
-                    image, top, left = corners[block, 0], corners[block, 1], corners[block, 2]
-                    own = block * PANEL + lane
-                    has_flaw = is_flawed(_make_pixels(products, own, product_step), count - lane)
-                    for pixel in range(4):
-                        row, column = top + pixel // 2, left + pixel % 2
-                        if row >= height or column >= width:
-                            continue
-                        y = load(products, own + pixel * product_step)
-                        if has_flaw and is_flawed(y, count - lane):
-                            if held != panel:
-                                pack(
-                                    packed, 0, weights, sizes, filters_first, first, count, scratch
-                                )
-                                held = panel
-                            corner = image, row - above, column - before
-                            y = _direct_sum(x, shape, corner, packed, lane)
-                        at = ((image * height + row) * width + column) * filters + first + lane
-                        if ending is None:
-                            store_first(out, at, count - lane, y)
-                        else:
-                            finish_into(out, at, count - lane, y, maps, ending[1], ending[2])
+    (groups, _, filters_first), size, filters = layout, settings[0], shapes[1][4]
+    sizes = size[0] * size[1] * size[2], shapes[0][4] // groups, filters, filters // groups
+    number, longest, arrays = ZERO, MOST_TAPS, (x, weights, out)
+    while number < count_phases(settings):
+        p = phase_of(number, shapes, settings, longest)
+        parts = row_parts(n_tasks, p.blocks, LEAST_BLOCKS)
+        shares = n_tasks // parts
+        blocks = share(task // shares, parts, p.blocks)
+        panels = share(task % shares, shares, groups * -(-sizes[3] // PANEL))
+        is_done = blocks[0] == blocks[1] or panels[0] == panels[1]
+        is_done = is_done or _convolve_phase(
+            p, arrays, sizes, blocks, panels, filters_first, ending
+        )
+        if is_done or longest == 1:
+            number, longest = number + 1, MOST_TAPS
+        else:
+            longest = ZERO + 1

@@ -1,7 +1,7 @@
-"""The weight gradient of a dense 3x3 convolution, by the transpose of Winograd's F(2x2, 3x3).
+"""The weight gradient by the transpose of Winograd's method, which `cpu_blocks` explains.
 
-For each of the 16 products, a matrix sums the transformed pixels times the transformed gradients
-over all blocks. At the end the 16 matrices are mixed into the nine taps.
+For each term, a matrix adds up the mixed pixels times the gradient of the term's sum over all
+blocks. At the end each tap gets its share of these matrices.
 """
 
 from collections.abc import Callable
@@ -13,93 +13,161 @@ import jdispatch as jd
 from jdispatch.simd import (
     LANES,
     aligned_empty,
+    any_lane,
     fma,
+    load,
     load_first,
     never_inline,
     share,
     splat,
+    store,
     store_first,
 )
 
-from ..shared.products import LONGEST, Shape, multiply
+from ..shared.products import LONGEST, ZERO, Shape, multiply
 from ..shared.tile import PANEL
-from .cpu_winograd import Triple, corner_of, is_flawed, load_four, store_four, transform_block
+from .cpu_blocks import (
+    MOST_TAPS,
+    SIDE,
+    SUMS,
+    TARGET_STEP,
+    Phase,
+    count_phases,
+    list_terms,
+    mix_pixels,
+    phase_of,
+    results_at,
+    scratch_size,
+    stretch_at,
+)
+from .cpu_winograd import held_filters, plan_runs
 
-# The transformed pixels of a run have about this many numbers, and stay in the second-level cache.
-RUN = 1 << 16
-# But a run has so many blocks at least, for each time that the sums are read and written.
-LEAST_BLOCKS = 64
-
-
-@jd.numba_helper(inline=True)
-def _spread(a: Any, b: Any) -> tuple[Any, Any, Any, Any]:
-    return a, a + b, a - b, -b
-
-
-@jd.numba_helper(inline=True)
-def _gather(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
-    mean = (b + c) * 0.5
-    return a + mean, (b - c) * 0.5, mean + d
+# A run has so many blocks at least, for each time that the terms' matrices are read and written.
+LEAST_RUN = np.int64(64)
+# The taps of so many filters are added up at a time.
+STRIP = 4 * LANES
 
 
 @jd.numba_helper(inline=True, borrows=True)
-def _sum_row(sums: np.ndarray, at: int, step: int) -> tuple[Any, Any, Any]:
-    return _gather(*load_four(sums, at, step))
+def _store_both(sums: np.ndarray, at: int, step: int, count: int, first: Any, second: Any) -> None:
+    """Writes the gradients of those of `count` sums that go into both results."""
+    if count > 2:
+        store(sums, at + 2 * step, first + second)
+    if count > 3:
+        store(sums, at + 3 * step, first - second)
 
 
 @jd.numba_helper(borrows=True)
-def _transform_gradients(
-    spread: np.ndarray, step: int, grad: np.ndarray, shape: Triple, corners: np.ndarray,
-    blocks: int, first: int,
-) -> None:  # fmt: skip
-    """Writes 16 matrices, `step` apart, with a panel's filters for each block."""
+def _unfold(sums: np.ndarray, origin: int, step: int, count: int) -> None:
     never_inline()
-    height, width, filters = shape
-    for block in range(blocks):
-        image, top, left = corners[block, 0], corners[block, 1], corners[block, 2]
-        for lane in range(0, min(PANEL, filters - first), LANES):
-            at, count = (
-                ((image * height + top) * width + left) * filters + first + lane,
-                filters - first - lane,
-            )
-            right, below = count * (left + 1 < width), at + width * filters
-            upper = _spread(
-                load_first(grad, at, count, 0), load_first(grad, at + filters, right, 0)
-            )
-            is_inside = top + 1 < height
-            lower = _spread(
-                load_first(grad, below, count * is_inside, 0),
-                load_first(grad, below + filters, right * is_inside, 0),
-            )
-            for j in range(4):
-                store_four(
-                    spread, j * step + block * PANEL + lane, 4 * step, _spread(upper[j], lower[j])
-                )
+    for at in range(origin, origin + step * (count > 2), LANES):
+        _store_both(sums, at, step, count, load(sums, at), load(sums, at + step))
 
 
 @jd.numba_helper(borrows=True)
-def _direct_sum(
-    grad: np.ndarray,
-    x: np.ndarray,
-    shapes: Any,
-    blocks: tuple[int, int],
-    offset: Triple,
-    first: int,
-) -> Any:
-    """One tap's sums over `blocks`. `offset` leads from a result to the number that it read."""
+def _spread(axes: np.ndarray, out: Any, grad: np.ndarray, blocks: Any, filters: Any) -> None:
+    """Writes the gradients of the sums. `out` has the steps between them, and between panels."""
     never_inline()
-    (rows, columns, channels), (height, width, filters) = shapes
-    total = splat(x, 0)
-    for block in range(*blocks):
-        image, top, left = corner_of(block, height, width)
-        for i in range(top, min(top + 2, height)):
-            for j in range(left, min(left + 2, width)):
-                row, column = i + offset[0], j + offset[1]
-                if 0 <= row < rows and 0 <= column < columns:
-                    at = ((image * height + i) * width + j) * filters + first
-                    value = x[((image * rows + row) * columns + column) * channels + offset[2]]
-                    total = fma(value, load_first(grad, at, filters - first, 0), total)
-    return total
+    (sums, step, panel_step), (block, stop), (first, width) = out, blocks, filters
+    across, side, source_step = axes[2, SUMS], axes[2, SIDE], axes[2, TARGET_STEP]
+    row_step = across * step
+    plane_step = axes[1, SUMS] * row_step
+    while block < stop:
+        stretch = stretch_at(axes, block, stop)
+        for corner in range(axes[0, SIDE] * axes[1, SIDE]):
+            plane, row = divmod(corner, axes[1, SIDE])
+            at, left = results_at(axes, stretch, plane, row)
+            to = plane * plane_step + row * row_step + (block - blocks[0]) * PANEL
+            at, end, lane = at + first, to + stretch[4] * PANEL, 0
+            while to < end:
+                lanes, place = width - lane, to + lane // PANEL * panel_step + lane % PANEL
+                a = load_first(grad, at + lane, lanes * (left > 0), 0)
+                store(sums, place, a)
+                if side == 2:
+                    b = load_first(grad, at + source_step + lane, lanes * (left > 1), 0)
+                    store(sums, place + step, b)
+                    _store_both(sums, place, step, across, a, b)
+                lane += LANES
+                if lane >= width:
+                    at, to, left, lane = at + side * source_step, to + PANEL, left - side, 0
+        block += stretch[4]
+    for plane in range(axes[0, SIDE]):
+        _unfold(sums, plane * plane_step, row_step, axes[1, SUMS])
+    _unfold(sums, ZERO, plane_step, axes[0, SUMS])
+
+
+@jd.numba_helper(borrows=True)
+def _add_to_taps(
+    dweight: np.ndarray, sizes: Any, source: Any, filters: Any, listed: Any, scratch: np.ndarray
+) -> bool:
+    """Whether all is finite. `source` has the matrices, and the steps between them and rows."""
+    never_inline()
+    (n_taps, channels, total), (matrices, step, pitch), (first, width) = sizes[:3], source, filters
+    (terms, taps, shares), flaw, channel, lane = listed, splat(dweight, 0), ZERO, ZERO
+    while channel < channels:
+        for tap in range(n_taps):
+            store(scratch, tap * STRIP, splat(scratch, 0, STRIP))
+        for term in range(len(terms)):
+            y, i = load(matrices, term * step + channel * pitch + lane, STRIP), 0
+            while i < terms[term, 1]:
+                at = taps[term, i] * STRIP
+                store(scratch, at, fma(y, shares[term, i], load(scratch, at, STRIP)))
+                i += 1
+        for at in range(0, n_taps * STRIP, LANES):
+            to = (at // STRIP * channels + channel) * total + first + lane + at % STRIP
+            count = width - lane - at % STRIP
+            if count > 0:
+                part = load_first(scratch, at, count, 0)
+                flaw = fma(part, 0, flaw)
+                store_first(dweight, to, count, part + load_first(dweight, to, count, 0))
+        channel, lane = (channel, lane + STRIP) if lane + STRIP < width else (channel + 1, ZERO)
+    return not any_lane(flaw != 0)
+
+
+@jd.numba_helper
+def _sum_phase(p: Phase, arrays: Any, sizes: Any, blocks: Any, panels: Any) -> bool:
+    """Adds the part of a range of `blocks` to a range of `panels`. Says whether it is finite."""
+    never_inline()
+    (grad, x, out), (taps, depth, _, inner), (start, stop) = arrays, sizes, blocks
+    listed, most_panels = list_terms(p), min(-(-inner // PANEL), panels[1] - panels[0])
+    held, most = plan_runs(p, depth, stop - start, most_panels, LEAST_RUN)
+    # An extra vector keeps rows and matrices out of each other's cache sets.
+    pitch, wide = depth + LANES * (depth % 64 == 0), held * PANEL
+    steps = most * pitch | LANES, most * wide | LANES, depth * wide | LANES
+    mixed, sums = aligned_empty(p.terms * steps[0], out), aligned_empty(p.sums * steps[1], out)
+    matrices = aligned_empty(p.terms * steps[2] + STRIP, out)
+    scratch = aligned_empty(max(scratch_size(p, most, depth), STRIP * taps), out)
+    unit, is_finite, mixed_group = panels[0], True, -1
+    while unit < panels[1]:
+        group, count, own = held_filters(unit, panels[1], held, inner)
+        for first in range(start, stop, most):
+            run = first, min(first + most, stop)
+            if mixed_group != group or stop - start > most:
+                mix_pixels(p, (mixed, steps[0], pitch), (x, group * depth), run, depth, scratch)
+                mixed_group = group
+            _spread(p.axes, (sums, steps[1], most * PANEL), grad, run, own)
+            shape = Shape(depth, own[1], 1, run[1] - first, LONGEST, (1, wide))
+            for term in range(p.terms):
+                multiply(
+                    (matrices, term * steps[2]), (mixed, term * steps[0], pitch),
+                    (sums, listed[0][term, 0] * steps[1], PANEL, most * PANEL), None, None, shape,
+                    first > start, None, None,
+                )  # fmt: skip
+        is_finite &= _add_to_taps(out, sizes, (matrices, steps[2], wide), own, listed, scratch)
+        unit += count
+    return is_finite
+
+
+@jd.numba_helper(borrows=True)
+def _clear(dweight: np.ndarray, sizes: Any, panels: Any) -> None:
+    never_inline()
+    filters, inner = sizes[2:]
+    in_group = -(-inner // PANEL)
+    first = panels[0] // in_group * inner + panels[0] % in_group * PANEL
+    last = panels[1] // in_group * inner + panels[1] % in_group * PANEL
+    for row in range(0, len(dweight), filters):
+        for at in range(first, last, LANES):
+            store_first(dweight, row + at, last - at, splat(dweight, 0))
 
 
 def weight_gradient(by_pixels: bool) -> Callable[..., None]:
@@ -110,54 +178,19 @@ def weight_gradient(by_pixels: bool) -> Callable[..., None]:
         padding: Any, dilation: Any, input_dilation: Any, groups: int, channels_first: bool,
         dweight: np.ndarray,
     ) -> None:  # fmt: skip
-        x, g, shapes = input.reshape(-1), grad.reshape(-1), (input.shape[2:], grad.shape[2:])
-        channels, (height, width, filters) = shapes[0][2], shapes[1]
-        total = grad.shape[0] * grad.shape[1] * ((height + 1) // 2) * ((width + 1) // 2)
-        start, stop, begin, end = 0, total, 0, -(-filters // PANEL)
-        if by_pixels:
-            start, stop = share(task, n_tasks, total)
-        else:
-            begin, end = share(task, n_tasks, end)
-        # An extra vector keeps rows, and matrices, out of each other's cache sets.
-        pitch = -(-channels // LANES) * LANES | LANES
-        most = max(RUN // (16 * pitch), LEAST_BLOCKS)
-        mixed_step, spread_step = most * pitch + LANES, most * PANEL + LANES
-        mixed, spread = aligned_empty(16 * mixed_step, x), aligned_empty(16 * spread_step, x)
-        size = channels * PANEL + LANES
-        sums, corners = aligned_empty((end - begin) * 16 * size, x), np.empty((most, 3), np.int64)
-        for run in range(start, stop, most):
-            blocks = min(most, stop - run)
-            for block in range(blocks):
-                image, top, left = corner_of(run + block, height, width)
-                corners[block, 0], corners[block, 1], corners[block, 2] = image, top, left
-                corner = image, top - padding[2], left - padding[4]
-                transform_block(mixed, block * pitch, mixed_step, x, shapes[0], corner)
-            for panel in range(begin, end):
-                _transform_gradients(
-                    spread, spread_step, g, shapes[1], corners, blocks, panel * PANEL
-                )
-                count = min(PANEL, filters - panel * PANEL)
-                for k in range(16):
-                    multiply(
-                        (sums, ((panel - begin) * 16 + k) * size), (mixed, k * mixed_step, pitch),
-                        (spread, k * spread_step, PANEL, 0), None, None,
-                        Shape(channels, count, 1, blocks, LONGEST, (1, PANEL)), run > start, None,
-                        None,
-                    )  # fmt: skip
-        for first in range(begin * PANEL, min(end * PANEL, filters) * (start < stop), LANES):
-            origin = (first // PANEL - begin) * 16 * size + first % PANEL
-            for channel in range(channels):
-                at = origin + channel * PANEL
-                a, b = _sum_row(sums, at, size), _sum_row(sums, at + 4 * size, size)
-                c, d = _sum_row(sums, at + 8 * size, size), _sum_row(sums, at + 12 * size, size)
-                for j in range(3):
-                    taps = _gather(a[j], b[j], c[j], d[j])
-                    for i in range(3):
-                        y = taps[i]
-                        if is_flawed(y, filters - first):
-                            offset = i - padding[2], j - padding[4], channel
-                            y = _direct_sum(g, x, shapes, (start, stop), offset, first)
-                        place = ((3 * i + j) * channels + channel) * filters + first
-                        store_first(dweight, place, filters - first, y)
+        settings, filters = (kernel_size, stride, padding, dilation, input_dilation), grad.shape[4]
+        arrays, depth = (grad.reshape(-1), input.reshape(-1), dweight.reshape(-1)), dweight.shape[3]
+        sizes = dweight.size // (depth * filters), depth, filters, filters // groups
+        part, parts = (task, n_tasks) if by_pixels else (ZERO, ZERO + 1)
+        panels = share(task - part, n_tasks // parts, groups * -(-sizes[3] // PANEL))
+        number, longest = ZERO, MOST_TAPS
+        while number < count_phases(settings) and panels[0] < panels[1]:
+            if not number:
+                _clear(arrays[2], sizes, panels)
+            p = phase_of(number, (input.shape, grad.shape), settings, longest)
+            blocks, number = share(part, parts, p.blocks), number + 1
+            is_finite = blocks[0] == blocks[1] or _sum_phase(p, arrays, sizes, blocks, panels)
+            if not is_finite and longest > 1:
+                number, longest = ZERO, ZERO + 1
 
     return kernel

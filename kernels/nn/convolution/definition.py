@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,24 +10,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jdispatch as jd
-from jdispatch.simd import task_count
 
 from ...windows import Ints, check_gradient, slide
 from ..shared.rows import FLOATS, have_one_dtype, host_kernel, widened
-from ..shared.tile import PANEL
-from . import traced
+from . import choices, traced
+from .choices import is_repeated, suits_filter_tasks, suits_tiles, suits_winograd
 from .traced import Convolution, by_shifts, by_xla, filters_last
 
 _SETTINGS = (
     "int[3] stride, int[6] padding, int[3] dilation, int[3] input_dilation, int groups,"
     " bool channels_first"
 )
-# With fewer multiplications XLA is as fast, and can fuse.
-_LEAST_PRODUCTS = 1 << 10
-# The CPU kernels multiply these settings with sizes, which must not overflow.
-_MOST_SETTING = 1 << 20
-# Channels-first images with shorter rows are transposed, so that channels can fill the lanes.
-_LONG_ROW = 48
 
 
 @jd.op(
@@ -129,80 +121,17 @@ def _traced(
     return result.astype(dtype)
 
 
-def fits_tiles(c: Convolution) -> bool:
-    """Whether the CPU kernels can take these sizes as they are laid out."""
-    w = c.window
-    settings = (*w.stride, *w.dilation, *w.input_dilation, *map(abs, w.flat_padding))
-    long_rows = w.output[2] >= _LONG_ROW and w.stride[2] == 1 == w.input_dilation[2]
-    return bool(
-        max(settings) <= _MOST_SETTING
-        and 0 not in w.image
-        and c.pixels * c.weights > 0
-        and (not c.channels_first or (c.is_lanewise and long_rows))
-    )
-
-
-def suits_tiles(c: Convolution) -> bool:
-    return fits_tiles(c) and bool(c.products >= _LEAST_PRODUCTS // (8 if c.is_lanewise else 1))
-
-
-def suits_winograd(c: Convolution) -> bool:
-    w = c.window
-    plain = (w.size, w.padding[0], c.groups) == ((1, 3, 3), (0, 0), 1)
-    # Below these sizes the transforms cost more than they save.
-    large = c.channels >= 32 and c.filters >= 16 and w.output[2] >= 4 and c.products >= 9 << 20
-    return bool(
-        plain and {*w.stride, *w.dilation, *w.input_dilation} == {1} and large and suits_tiles(c)
-    )
-
-
-def forward_tasks(c: Convolution, for_each_core: int = 1) -> int:
-    """A power of two, which divides evenly among the usual numbers of cores.
-
-    There are few. Each packs weights of its own, and with one for each core, a core finds the
-    pixels that it wrote in the layer before in its own cache. Only long calls are cut finer.
-    """
-    work = 2 * c.products + 32 * c.pixels * (c.channels + c.filters)
-    work, grain = (16 * c.products, 1 << 20) if c.is_lanewise else (work, 1 << 21)
-    most = (4 if work >= 1 << 28 else for_each_core) * (os.cpu_count() or 1)
-    return 1 << task_count(work, most, grain=grain).bit_length() - 1
-
-
-def direct_method(c: Convolution) -> str:
-    return "lanewise" if c.is_lanewise else "dense"
-
-
-def _pixel_tasks(c: Convolution) -> int:
-    # Each task has its own sums to clear and to add up, which takes as long as many pixels do.
-    pieces = max(c.pixels // 4096, min(c.pixels // 1024, 4), 2)
-    pieces = min(c.pixels // 128, 4 * pieces) if c.is_lanewise else pieces
-    count = task_count(c.products // (2 if c.is_lanewise else 16), pieces)
-    return 1 << count.bit_length() - 1
-
-
-def _filter_tasks(c: Convolution) -> int:
-    if c.is_lanewise:
-        return task_count(c.products // 2, c.filters if c.channels_first else 1)
-    count = task_count(c.products // 16, c.groups * -(-c.filters // c.groups // PANEL) // 2)
-    return 1 << count.bit_length() - 1
-
-
-def _is_repeated(c: Convolution) -> bool:
-    """Whether each channel has a few filters, too few to fill a tile."""
-    return bool(c.depth == 1 and 1 < c.groups < c.filters < 8 * c.groups)
-
-
 def _needs_rearranging(c: Convolution, *arrays: Any) -> bool:
     if not suits_tiles(dataclasses.replace(c, channels_first=False)):
         return False
     is_plain = have_one_dtype(*arrays) and arrays[0].dtype.name in FLOATS
-    return not is_plain or _is_repeated(c) or not suits_tiles(c)
+    return not is_plain or is_repeated(c) or not suits_tiles(c)
 
 
 def _rearranged(c: Convolution, dtype: Any, *images: Array) -> tuple[Any, ...]:
     """The convolution that the CPU kernels take instead, and its `images`, the input last."""
     arrays = [widened(x.astype(dtype)) for x in images]
-    if _is_repeated(c):
+    if is_repeated(c):
         axis = -4 if c.channels_first else -1
         arrays[-1] = jnp.repeat(arrays[-1], c.filters // c.groups, axis)
         c = dataclasses.replace(c, channels=c.filters, groups=c.filters)
@@ -246,15 +175,23 @@ def _suits_shifts(c: Convolution, *arrays: Any) -> bool:
 
 
 def _suits_host(c: Convolution, *arrays: Any) -> bool:
-    return have_one_dtype(*arrays) and suits_tiles(c) and not _is_repeated(c)
+    return have_one_dtype(*arrays) and suits_tiles(c) and not is_repeated(c)
 
 
-def _forward_kernel(method: Callable[[Convolution], str], dtypes: tuple[str, ...]) -> Any:
+def _if_also(*conditions: Callable[[Convolution], bool]) -> Callable[..., bool]:
+    return lambda c, *arrays: _suits_host(c, *arrays) and all(holds(c) for holds in conditions)
+
+
+def _forward_kernel(name: str, dtypes: tuple[str, ...] = ("float32",)) -> Any:
+    def constants(*arguments: Any) -> tuple[str]:
+        return (choices.method_of(name, _convolved(*arguments)),)
+
+    def tasks(*arguments: Any) -> int:
+        return choices.forward_tasks(name, _convolved(*arguments))
+
     return host_kernel(
-        "convolution.cpu:conv3d", lambda *arguments: forward_tasks(_convolved(*arguments)), dtypes,
-        specialize=lambda *arguments: (method(_convolved(*arguments)), arguments[2] is not None),
-        flat_batch=True,
-    )  # fmt: skip
+        "convolution.cpu:conv3d", tasks, dtypes, specialize=constants, flat_batch=True
+    )
 
 
 def _backward_kernel(by_pixels: bool, is_winograd: bool) -> Any:
@@ -263,34 +200,23 @@ def _backward_kernel(by_pixels: bool, is_winograd: bool) -> Any:
 
     def tasks(*arguments: Any) -> int:
         c = _summed(*arguments)
-        if by_pixels:
-            return _pixel_tasks(c)
-        # Each of Winograd's tasks transforms all the pixels, however few its filters are.
-        return min(_filter_tasks(c), os.cpu_count() or 1) if is_winograd else _filter_tasks(c)
+        return choices.pixel_tasks(c) if by_pixels else choices.filter_tasks(c, is_winograd)
 
     return jd.numba_kernel(
         f"{__package__}.cpu{'_winograd' * is_winograd}_weights:weight_gradient", tasks=tasks,
         specialize=constants, copies=by_pixels, flat_batch=True, boundscheck=False,
-        dtypes=("float32",) if is_winograd else FLOATS,
+        dtypes=("float32",) if is_winograd else FLOATS, zeroed=not is_winograd,
     )  # fmt: skip
-
-
-def _suits_filters(c: Convolution, *arrays: Any) -> bool:
-    """Whether the weights are too many for each task to have its own, or lie in planes."""
-    has_many = c.channels_first or (not c.is_lanewise and c.weights >= 1 << 17)
-    return _suits_host(c, *arrays) and has_many and _filter_tasks(c) >= min(_pixel_tasks(c), 4)
-
-
-def _suits_winograd(c: Convolution, *arrays: Any) -> bool:
-    return have_one_dtype(*arrays) and suits_winograd(c)
 
 
 # XLA's CPU convolution takes groups one at a time, and inside a loop it has no fast path at all.
 _register(conv3d, _convolved, {
     "shifted": (_suits_shifts, functools.partial(_traced, by_shifts)),
     "rearranged": (_needs_rearranging, _rearranged_forward),
-    "tiles": (_suits_host, _forward_kernel(direct_method, FLOATS)),
-    "winograd": (_suits_winograd, _forward_kernel(lambda c: "winograd", ("float32",))),
+    "tiles": (_suits_host, _forward_kernel("tiles", FLOATS)),
+    "strips": (_if_also(choices.suits_strips), _forward_kernel("strips")),
+    "planes": (_if_also(choices.suits_planes), _forward_kernel("planes")),
+    "winograd": (_if_also(suits_winograd), _forward_kernel("winograd")),
 })  # fmt: skip
 _register(weight_backward, _summed, {
     "shifted": (
@@ -301,11 +227,10 @@ _register(weight_backward, _summed, {
     ),
     "rearranged": (_needs_rearranging, _rearranged_backward),
     "by_pixels": (_suits_host, _backward_kernel(True, False)),
-    "by_filters": (_suits_filters, _backward_kernel(False, False)),
-    "winograd_by_pixels": (_suits_winograd, _backward_kernel(True, True)),
+    "by_filters": (_if_also(suits_filter_tasks), _backward_kernel(False, False)),
+    "winograd_by_pixels": (_if_also(suits_winograd), _backward_kernel(True, True)),
     "winograd_by_filters": (
-        lambda *call: _suits_winograd(*call) and _suits_filters(*call),
-        _backward_kernel(False, True),
+        _if_also(suits_winograd, suits_filter_tasks), _backward_kernel(False, True)
     ),
 })  # fmt: skip
 conv3d.register_interface(jd.interfaces.Autocast, jd.interfaces.Autocast.LOWER)

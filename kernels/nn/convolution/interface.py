@@ -68,8 +68,8 @@ def conv(
     `padding`, which may also be "SAME", "VALID", or the amounts before and after each dimension
     in turn. Negative padding crops. `input_dilation` spreads the pixels apart.
 
-    Half precision is summed in float32 on a CPU. As in XLA, an infinite weight that lies on the
-    padding may give NaN or add nothing.
+    Half precision is summed in float32 on a CPU. As in XLA, an infinite weight or gradient that
+    meets the padding may give NaN or add nothing.
     """
     sizes = _sizes("nn::conv", input, weight, channels_first)
     window = slide("nn::conv", *sizes, stride, padding, dilation, input_dilation, crops=True)

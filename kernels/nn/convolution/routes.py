@@ -11,6 +11,7 @@ from jax import Array, lax
 import jdispatch as jd
 
 from ...windows import Window
+from .choices import LONG_ROW
 from .definition import weight_backward
 from .interface import added_axes, convolve
 
@@ -71,8 +72,8 @@ def _forward(
     filters_first = filters[0] < min(filters[1:])
     input = _arranged(lhs, images[0], images[1], images[2:], channels_first)
     weight = rhs.transpose(filters if filters_first else (*filters[2:], filters[1], filters[0]))
-    if rhs.shape[filters[1]] == 1 and (channels_first or groups < 8):
-        input, window = _with_zeros(input, window, -1 if channels_first else -2)
+    if 1 < groups == rhs.shape[filters[0]] == input.shape[-1] < 8 and not channels_first:
+        input, window = _with_zeros(input, window, -2)
     result = convolve(input, weight, None, window, groups, channels_first, filters_first)
     rank = lhs.ndim
     return result, tuple(range(rank)) if channels_first else (0, rank - 1, *range(1, rank - 1))
@@ -83,7 +84,7 @@ def _with_zeros(input: Array, window: Window, axis: int) -> tuple[Array, Window]
     sides = window.padding[-1]
     if (
         window.stride[-1] * window.input_dilation[-1] > 1
-        or not 16 * sum(sides) > window.output[-1] >= 48
+        or not 16 * sum(sides) > window.output[-1] >= LONG_ROW
     ):
         return input, window
     edges = [(0, 0, 0)] * input.ndim
@@ -109,7 +110,8 @@ def _weight_gradient(
         window.input_dilation,
     ).with_output(window.size)  # fmt: skip
     groups = feature_groups * batch_groups
-    if lhs.shape[images[0]] == batch_groups and (channels_first or groups < 8):
+    is_lanewise = lhs.shape[images[0]] == batch_groups and rhs.shape[filters[0]] == groups
+    if is_lanewise and (channels_first or groups < 8):
         input, forward = _with_zeros(input, forward, -1 if channels_first else -2)
     w, added = forward.in_three_axes(), added_axes(input, rank, channels_first)
     result = weight_backward(

@@ -12,7 +12,7 @@ import jdispatch as jd
 from jdispatch.simd import task_count
 
 from ...windows import Ints, Window, slide
-from ..convolution.definition import direct_method, fits_tiles, forward_tasks, suits_winograd
+from ..convolution.choices import fits_tiles, forward_tasks, method_of, suits_strips, suits_winograd
 from ..convolution.interface import convolve
 from ..convolution.traced import Convolution
 from ..shared.epilogue import finish_array
@@ -159,15 +159,13 @@ def _few_row_tasks(*arguments: Any) -> int:
     return task_count(c.products // 2, c.filters // 32)
 
 
-def _register_convolution(
-    name: str, suits: Callable[[Convolution], bool], method: Callable[[Convolution], str]
-) -> None:
+def _register_convolution(name: str, suits: Callable[[Convolution], bool]) -> None:
     def when(*arguments: Any) -> bool:
         return _are_singles(*arguments[:3], arguments[-2]) and suits(_convolution(*arguments))
 
     kernel = host_kernel(
-        "fused.cpu:conv2d", lambda *arguments: forward_tasks(_convolution(*arguments)),
-        specialize=lambda *arguments: (method(_convolution(*arguments)),), flat_batch=True,
+        "fused.cpu:conv2d", lambda *arguments: forward_tasks(name, _convolution(*arguments)),
+        specialize=lambda *arguments: (method_of(name, _convolution(*arguments)),), flat_batch=True,
     )  # fmt: skip
     fused_conv2d.register_kernel("cpu", name=name, when=when)(kernel)
 
@@ -178,11 +176,12 @@ for _op, _describe in ((fused_conv2d, _convolution), (fused_linear, _product)):
 
 # XLA writes each product and reads it back for the activation. These finish every tile while it
 # is still in the cache.
-_register_convolution("tiles", fits_tiles, direct_method)
-_register_convolution("winograd", suits_winograd, lambda c: "winograd")
+_register_convolution("tiles", fits_tiles)
+_register_convolution("strips", suits_strips)
+_register_convolution("winograd", suits_winograd)
 fused_linear.register_kernel("cpu", name="tiles", when=_has_many_rows)(
     host_kernel(
-        "fused.cpu:linear", lambda *arguments: forward_tasks(_product(*arguments), 4),
+        "fused.cpu:linear", lambda *arguments: forward_tasks("tiles", _product(*arguments), 4),
         flat_batch=True, half_as_bits=True,
     )
 )  # fmt: skip

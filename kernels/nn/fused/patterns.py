@@ -6,6 +6,7 @@ activation, and more such sums and products.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -74,6 +75,7 @@ class _Chain:
     after: tuple[_Step, ...] = ()
     splits: bool = False
     """Whether a reshape may split the channels, as in a pixel shuffle; `axis` is the last part."""
+    takes_residual: bool = True
 
     @property
     def is_activated(self) -> bool:
@@ -122,7 +124,7 @@ class _Chain:
                 return dataclasses.replace(self, after=(*self.after, step))
             return dataclasses.replace(self, before=(*self.before, step))
         is_sum = site.primitive.startswith("add") and other.shape == old.shape
-        if is_sum and not self.residual and not self.is_activated:
+        if is_sum and self.takes_residual and not self.residual and not self.is_activated:
             return dataclasses.replace(self, residual=(other, len(self.moves)))
         return None
 
@@ -161,6 +163,9 @@ class _Chain:
         for move, _ in self.moves:
             result = move(result)
         return {self.value: result.astype(self.value.dtype)}
+
+
+Start = Callable[..., _Chain]
 
 
 def _folded(steps: Sequence[_Step], channels: int) -> tuple[Any, Any]:
@@ -248,8 +253,7 @@ def _without_transpose(matrix: Any, contracted: int) -> tuple[Any, int]:
     return matrix, contracted
 
 
-@jd.route(lax.dot_general_p, platform="cpu")
-def _product(*_: Array, dimension_numbers: Any, precision: Any, site: Any, **__: Any) -> Any:
+def _product(start: Start, site: Any, dimension_numbers: Any, precision: Any, **_: Any) -> Any:
     (contracted, batched), (head,) = dimension_numbers, site.results
     dtypes = {value.dtype.name for value in (*site.operands, head)}
     if batched[0] or len(contracted[0]) != 1 or not dtypes <= {"float32", "bfloat16"}:
@@ -265,7 +269,7 @@ def _product(*_: Array, dimension_numbers: Any, precision: Any, site: Any, **__:
             continue
         if side == 1 and x.ndim == 2 and _is_turned(head):
             continue
-        chain = _Chain(head, axis).longest() if head.dtype == np.float32 else _Chain(head, axis)
+        chain = start(head, axis).longest() if head.dtype == np.float32 else start(head, axis)
         stored, inner = _without_transpose(weight, contracted[side][0])
         # XLA is slower with a large weight in bfloat16, or in the layout that PyTorch gives it.
         is_slow = "bfloat16" in dtypes or (side == inner == 1 and min(weight.shape) >= 256)
@@ -299,13 +303,12 @@ def _linear(x: Any, weight: Any, transposed: bool, chain: _Chain) -> Callable[..
     )
 
 
-@jd.route(lax.conv_general_dilated_p, platform="cpu")
 def _convolution(
-    lhs: Array, rhs: Array, *, window_strides: Any, padding: Any, lhs_dilation: Any,
+    start: Start, site: Any, window_strides: Any, padding: Any, lhs_dilation: Any,
     rhs_dilation: Any, dimension_numbers: Any, feature_group_count: int, batch_group_count: int,
-    precision: Any, site: Any, **_: Any,
+    precision: Any, **_: Any,
 ) -> Any:  # fmt: skip
-    (images, filters, results), (head,) = dimension_numbers, site.results
+    (images, filters, results), (head,), (lhs, rhs) = dimension_numbers, site.results, site.operands
     edges = [int(edge) for pair in padding for edge in pair]
     if lhs.ndim != 4 or {lhs.dtype, rhs.dtype, head.dtype} != {np.dtype("float32")}:
         return NotImplemented
@@ -313,17 +316,36 @@ def _convolution(
         return NotImplemented
     if min(edges) < 0 or results[2] > results[3] or not _is_plain(precision):
         return NotImplemented
-    chain = _Chain(head, results[1], splits=True).longest()
+    chain = start(head, results[1], splits=True).longest()
     # A bias alone does not repay two transposes.
     least = 1 if results[1] == 3 else 0 if was_channels_last(site, images[1]) else 2
-    if not lhs.size * math.prod(head.shape) or chain.length < least:
+    if not math.prod(lhs.shape + head.shape) or chain.length < least:
         return NotImplemented
 
     def fused(affine: Array, residual: Any) -> Array:
-        x = lhs.transpose(0, *images[2:], images[1])
+        x = lhs.array.transpose(0, *images[2:], images[1])
         filters_first, activation = filters[0] < min(filters[1:]), (chain.clip, chain.gated)
-        weight = rhs.transpose(filters if filters_first else (*filters[2:], *filters[1::-1]))
+        weight = rhs.array.transpose(filters if filters_first else (*filters[2:], *filters[1::-1]))
         geometry = window_strides, edges, rhs_dilation, feature_group_count
         return fused_conv2d(x, weight, affine, *geometry, *activation, residual, filters_first)
 
     return chain.run(head, results[1], fused)
+
+
+def _fuse(start: Start, site: Any) -> Any:
+    fuse = _product if site.primitive == "dot_general" else _convolution
+    return fuse(start, site, **site.params)
+
+
+def _without_residual(*_: Array, site: Any, **__: Any) -> Any:
+    """Of two products that are added, the first has taken the sum, and the second comes here."""
+    return _fuse(functools.partial(_Chain, takes_residual=False), site)
+
+
+def _with_residual(*_: Array, site: Any, **__: Any) -> Any:
+    return _fuse(_Chain, site)
+
+
+for _primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
+    jd.route(_primitive, platform="cpu")(_without_residual)
+    jd.route(_primitive, platform="cpu")(_with_residual)

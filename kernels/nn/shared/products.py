@@ -15,13 +15,14 @@ from jdispatch.simd import (
     load_first,
     never_inline,
     prefetch,
+    splat,
     store,
     store_first,
     transpose,
 )
 
 from .epilogue import finish_vector
-from .tile import HALF, NARROW, PANEL, ROWS, TERMS_A_LINE, tile_of
+from .tile import HALF, NARROW, PANEL, ROWS, SHORT, TERMS_A_LINE, tile_of
 
 # A sum of more terms is made of parts of this many, so that it keeps its digits.
 LONGEST = 512
@@ -52,8 +53,23 @@ def finish_into(
     """Writes `count` lanes of `y` after the epilogue. `residual` is like `out`, or empty."""
     a, b, c, d = maps
     if residual.size:
-        b = b + load_first(residual, at, count, 0)
+        b = b + load_first(residual, at, count, splat(y, 0))
     store_first(out, at, count, finish_vector(y, (a, b, c, d), activation))
+
+
+@jd.numba_helper(inline=True, borrows=True)
+def finish_at(out: np.ndarray, at: int, count: int, y: Any, ending: Any, first: int) -> None:
+    """As `finish_into`, for the filters from `first` on. `ending` is as for `multiply`."""
+    if not len(ending[0]):
+        store_first(out, at, count, y)
+    else:
+        affine, step, zero = ending[0], len(ending[0]) // 4, splat(y, 0)
+        maps = (
+            load_first(affine, first, count, zero), load_first(affine, first + step, count, zero),
+            load_first(affine, first + 2 * step, count, zero),
+            load_first(affine, first + 3 * step, count, zero),
+        )  # fmt: skip
+        finish_into(out, at, count, y, maps, ending[1], ending[2])
 
 
 @jd.numba_helper(inline=True, borrows=True)
@@ -97,6 +113,13 @@ def _fetch_next(out: Any, a: Any, rows: Any, offset: int) -> None:
         prefetch(out[0], out[1] + target + later)
 
 
+@jd.numba_helper(inline=True, borrows=True)
+def _is_due(ending: Any) -> bool:
+    if ending is None:
+        return False
+    return len(ending[0]) > 0
+
+
 def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
     kind = lanewise, is_flat
     wide, narrow = tile_of(PANEL, *kind), tile_of(NARROW, *kind)
@@ -112,6 +135,7 @@ def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
         `b` ends with the distance between its panels. `places` has each row's offsets in `a` and
         in `out`; with none, the rows are `shape.steps` apart.
         `ending` is `None` or (affine, residual, activation); each panel then ends with its maps.
+        It is left out if `affine` is empty.
         `ahead` is `None` or (array, origin, step, run, total, done): `total` cache lines to fetch,
         in neighbouring runs of `run` lines that are `step` apart. The new `done` is returned.
         """
@@ -126,65 +150,29 @@ def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
                 add or first + start > 0,
                 terms[1] == n_runs and start + longest >= depth,
             )
-            for i in range(0, n_rows, ROWS):
-                rows = _tile_rows(places, steps, i, n_rows - 1)
-                column = ZERO
+            is_due, i = is_last and _is_due(ending), ZERO
+            while i < n_rows:
+                # Two short tiles take less time than two whole ones.
+                stop = i + SHORT if ROWS < n_rows - i <= 2 * SHORT else min(i + ROWS, n_rows)
+                rows, column = _tile_rows(places, steps, i, stop - 1), ZERO
                 while column < width:
                     count, at = width - column, b[1] + column // PANEL * b[3] + column % PANEL
-                    target, right = (out[0], out[1] + column), (b[0], at + start * b[2], b[2])
                     left = a[0], a[1] + start * a[2] + lanewise * column, a[2]
-                    maps = at + b[3] - 4 * PANEL if is_last else -1
+                    arrays = (out[0], out[1] + column), left, (b[0], at + start * b[2], b[2])
+                    own = count, stop - i <= SHORT, adds, at + b[3] - 4 * PANEL if is_due else -1
                     if lanewise and not add and runs is not None and n_runs:
-                        _fetch_next(target, left, rows, runs[np.uint64(n_runs - 1), 0])
+                        _fetch_next(arrays[0], left, rows, runs[np.uint64(n_runs - 1), 0])
                     if is_single and count >= PANEL:
                         line, done = _lines(ahead, done, terms)
-                        wide(
-                            target,
-                            left,
-                            right,
-                            rows,
-                            runs,
-                            terms,
-                            count,
-                            adds,
-                            ahead,
-                            line,
-                            ending,
-                            maps,
-                        )
+                        wide(arrays, rows, runs, terms, own, ending, ahead, line)
                         column += PANEL
                     elif has_half and count >= HALF:
-                        half(
-                            target,
-                            left,
-                            right,
-                            rows,
-                            runs,
-                            terms,
-                            count,
-                            adds,
-                            None,
-                            (0, 0),
-                            ending,
-                            maps,
-                        )
+                        half(arrays, rows, runs, terms, own, ending, None, (0, 0))
                         column += HALF
                     else:
-                        narrow(
-                            target,
-                            left,
-                            right,
-                            rows,
-                            runs,
-                            terms,
-                            count,
-                            adds,
-                            None,
-                            (0, 0),
-                            ending,
-                            maps,
-                        )
+                        narrow(arrays, rows, runs, terms, own, ending, None, (0, 0))
                         column += NARROW
+                i = stop
             start += longest
             if start >= depth:
                 first, start = first + batch, 0
@@ -215,6 +203,17 @@ def copy_row(packed: np.ndarray, at: int, source: np.ndarray, start: int, width:
         store(packed, at + lane, convert(values, packed))
 
 
+@jd.numba_helper(inline=True, borrows=True)
+def copy_numbers(out: np.ndarray, to: int, source: np.ndarray, at: int, count: int) -> None:
+    """Avoids a masked store where it can, which is slow on some processors."""
+    done = 0
+    while done + NARROW < count:
+        store(out, to + done, load(source, at + done, NARROW))
+        done += NARROW
+    done = max(count - NARROW, 0)
+    store_first(out, to + done, count, load_first(source, at + done, count, 0, NARROW))
+
+
 @jd.numba_helper(inline=True)
 def from_bits(bits: Any) -> Any:
     """The bfloat16 numbers whose bits are the values of these lanes, in float32."""
@@ -239,7 +238,9 @@ def pack(
         for term in range(terms):
             copy_row(packed, at + term * PANEL, weights, term * filters + first, width)
     elif taps == 1 and width == PANEL:
-        transpose((packed, at, PANEL), (weights, first * terms, terms), width, terms)
+        for start in range(0, terms, 64):  # Rows that are half written stay in the cache.
+            source = weights, first * terms + start, terms
+            transpose((packed, at + start * PANEL, PANEL), source, width, min(terms - start, 64))
     else:
         for start in range(0, channels, CHANNELS_AT_ONCE):
             count = min(CHANNELS_AT_ONCE, channels - start)

@@ -23,7 +23,8 @@ from jdispatch.simd import (
 
 from .epilogue import activate_six, fma_six
 
-ROWS = 6
+# A short tile has fewer rows, but still enough sums to hide the time that each step takes.
+ROWS, SHORT = 6, 4
 # The widths of tiles. In float32 the widest fills 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 PANEL, HALF, NARROW = (64, 32, 16) if register_bytes() == 64 else (16, 8, 8)
 # So many terms are summed for each cache line that is fetched ahead.
@@ -64,26 +65,14 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
     factor = row if lanewise else number
 
     @jd.numba_helper(inline=True, borrows=True)
-    def tile(
-        out: Any, a: Any, b: Any, rows: Any, runs: np.ndarray | None, terms: Any, count: int,
-        add: bool, ahead: Any, line: tuple[int, int], ending: Any, maps_at: int,
-    ) -> None:  # fmt: skip
-        """Sets `count` columns of six rows of `out` to sums of products, or adds those to them.
-
-        `out` is (array, origin), and `a` and `b` are (array, origin, step). `rows` has each row's
-        offsets in `a` and in `out`; a row may stand there twice. A term is a row of `b` times a
-        number of `a`, and `b` must then have room for the whole width. If `lanewise`, it is a row
-        of `b` times a row of `a`.
-
-        `terms` is (first, stop, depth). Each of `runs[first:stop]` has the offsets in `a` and in
-        `b` of `depth` terms, a step apart. With no `runs`, they start at the origins.
-        `ahead` is `None`, or starts with an array to fetch for later, from the position `line[0]`
-        on in steps of `line[1]`. `ending` is `None` or (affine, residual, activation). It is
-        applied unless `maps_at` is negative, with the four rows of `b` from there on as its maps.
-        """
-        (a0, t0), (a1, t1), (a2, t2), (a3, t3), (a4, t4), (a5, t5) = rows
-        (target, origin), x, position = out, a[0], line[0]
-        s0 = s1 = s2 = s3 = s4 = s5 = splat(target, 0, width)
+    def add_up(
+        arrays: Any, rows: Any, runs: np.ndarray | None, terms: Any, count: int, ahead: Any,
+        line: tuple[int, int], is_short: bool,
+    ) -> Any:  # fmt: skip
+        (a0, _), (a1, _), (a2, _), (a3, _), (a4, _), (a5, _) = rows
+        out, a, b = arrays
+        x, position = a[0], line[0]
+        s0 = s1 = s2 = s3 = s4 = s5 = splat(out[0], 0, width)
         for run in range(terms[0], terms[1]):
             left, right = a[1], b[1]
             if runs is not None:
@@ -97,10 +86,39 @@ def tile_of(width: int, lanewise: bool, is_flat: bool) -> Callable[..., None]:
                 s1 = fma(factor(x, a1 + left, count), w, s1)
                 s2 = fma(factor(x, a2 + left, count), w, s2)
                 s3 = fma(factor(x, a3 + left, count), w, s3)
-                s4 = fma(factor(x, a4 + left, count), w, s4)
-                s5 = fma(factor(x, a5 + left, count), w, s5)
+                s4 = s3 if is_short else fma(factor(x, a4 + left, count), w, s4)
+                s5 = s3 if is_short else fma(factor(x, a5 + left, count), w, s5)
                 left, right = left + a[2], right + b[2]
-        sums = s0, s1, s2, s3, s4, s5
+        return s0, s1, s2, s3, s4, s5
+
+    @jd.numba_helper(inline=True, borrows=True)
+    def tile(
+        arrays: Any, rows: Any, runs: np.ndarray | None, terms: Any, options: Any, ending: Any,
+        ahead: Any, line: tuple[int, int],
+    ) -> None:  # fmt: skip
+        """Sets `count` columns of six rows of `out` to sums of products, or adds those to them.
+
+        `arrays` is (out, a, b), and `options` is (count, is_short, add, maps_at). In a short tile
+        the last two rows repeat the one before them.
+
+        `out` is (array, origin), and `a` and `b` are (array, origin, step). `rows` has each row's
+        offsets in `a` and in `out`; a row may stand there twice. A term is a row of `b` times a
+        number of `a`, and `b` must then have room for the whole width. If `lanewise`, it is a row
+        of `b` times a row of `a`.
+
+        `terms` is (first, stop, depth). Each of `runs[first:stop]` has the offsets in `a` and in
+        `b` of `depth` terms, a step apart. With no `runs`, they start at the origins.
+        `ahead` is `None`, or starts with an array to fetch for later, from the position `line[0]`
+        on in steps of `line[1]`. `ending` is `None` or (affine, residual, activation). It is
+        applied unless `maps_at` is negative, with the four rows of `b` from there on as its maps.
+        """
+        (_, t0), (_, t1), (_, t2), (_, t3), (_, t4), (_, t5) = rows
+        ((target, origin), _, b), (count, is_short, add, maps_at) = arrays, options
+        # Each call becomes a loop of its own, in which `is_short` is a constant.
+        if is_short and width == PANEL:
+            sums = add_up(arrays, rows, runs, terms, count, ahead, line, is_short)
+        else:
+            sums = add_up(arrays, rows, runs, terms, count, ahead, line, np.bool_(False))
         at = origin + t0, origin + t1, origin + t2, origin + t3, origin + t4, origin + t5
         if add:
             sums = plus(sums, target, at, count)
