@@ -146,7 +146,7 @@ def _decoding_tasks(query: Any, key: Any, *others: Any, **options: Any) -> int:
 
 
 def _backward_tasks(grad: Any, query: Any, key: Any, *others: Any, **options: Any) -> int:
-    return task_count(_products(query, key), math.prod(query.shape[:-3]) * query.shape[-2])
+    return task_count(_products(query, key) // 2, math.prod(query.shape[:-3]) * query.shape[-2])
 
 
 # What is left without Numba, and for dtypes other than float32.
