@@ -89,6 +89,8 @@ PATTERNS = {
     "unique": (lambda x: jnp.unique(x, size=300), "unique_rows"),
     "filled unique": (lambda x: jnp.unique(x[7].astype(int), size=9, fill_value=7), "unique_rows"),
     "nonzero": (lambda x: jnp.flatnonzero(x > 1, size=700), "passing_rows"),
+    "filled nonzero": (lambda x: jnp.where(-x[0] > 1, size=50, fill_value=-1)[0], "passing_rows"),
+    "argwhere": (lambda x: jnp.argwhere(x > 1, size=2000), "passing_rows"),
     "nonzero of floats": (lambda x: jnp.flatnonzero(x, size=x.size), "passing_rows"),
 }
 

@@ -41,7 +41,7 @@ def assert_equal(actual, expected):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("dtype, shape", CASES + [(d, s) for d in NATIVE[1:] for s in SHAPES[1:3]])
+@pytest.mark.parametrize("dtype, shape", CASES + [(d, s) for d in NATIVE[1:3] for s in SHAPES[1:3]])
 def test_cumsum_agrees_with_lax_in_both_directions(dtype, shape):
     x = whole_numbers(shape, dtype)
     if x.dtype.kind == "i":

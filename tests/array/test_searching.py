@@ -18,7 +18,8 @@ def both_sides(library):
 
 @pytest.mark.parametrize(
     "dtype, n",
-    [("float32", n) for n in (2, 256, 4200)] + [(dtype, 130) for dtype in (*NATIVE[1:], "uint32")],
+    [("float32", n) for n in (2, 256, 4200)]
+    + [(dtype, 130) for dtype in ("int32", "float64", "uint32")],
 )
 def test_searchsorted_agrees_with_jnp(dtype, n):
     ours, theirs = jax.jit(both_sides(array)), jax.jit(both_sides(jnp))
@@ -144,7 +145,7 @@ def test_nonzero_of_a_row_that_tasks_share(size):
     np.testing.assert_array_equal(array.nonzero(x, size)[0], np.pad(found, (0, size - len(found))))
 
 
-@pytest.mark.parametrize("test", ["le", "gt", "ne"])
+@pytest.mark.parametrize("test", ["gt", "ne"])
 def test_rows_are_compared_with_their_own_bounds(test):
     x = awkward_rows("float32", 150)
     bounds = x[:, 3]

@@ -60,6 +60,16 @@ def test_ranks_are_found_in_rows_that_mislead_a_sample(n, count):
     assert_identical(array.ranked_rows(x, ranks), expected)
 
 
+@pytest.mark.parametrize("n", [2, 17])
+def test_ranks_of_many_short_rows(n):
+    x = np.concatenate([awkward_rows("float32", n, seed) for seed in (0, 1)])
+    ranks = np.int32([-1, 0, n // 2, n])
+    assert kernels_of(array.ranked_rows, x, ranks) == {"all_pairs"}
+    with jd.use_kernel(array.ranked_rows, "default"):
+        expected = array.ranked_rows(x, ranks)
+    assert_identical(array.ranked_rows(x, ranks), expected)
+
+
 @pytest.mark.parametrize("dtype, axis", [("int32", 0), ("bool", 1), ("bfloat16", -1)])
 def test_median_of_other_dtypes_and_axes(dtype, axis):
     x = jnp.asarray(np.random.default_rng(0).integers(0, 50, (6, 8)).astype(jnp.dtype(dtype)))

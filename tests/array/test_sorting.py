@@ -24,16 +24,25 @@ LENGTHS = [4, 17, 33, 321, 4100]
 CASES = [("float32", n) for n in LENGTHS] + [("int32", 321), ("float64", 7), ("float64", 700)]
 
 
+def results(library, x):
+    return library.sort(x), library.argsort(x), library.argsort(x, descending=True)
+
+
 @pytest.mark.parametrize("dtype, n", CASES + [(dtype, 70) for dtype in CONVERTED])
 def test_sort_and_argsort_agree_with_jnp(dtype, n):
-    def results(library, x):
-        return library.sort(x), library.argsort(x), library.argsort(x, descending=True)
-
     with precision(dtype):
         x = jnp.asarray(awkward_rows(dtype, n))
         ours = functools.partial(results, array)
         assert kernels_of(ours, x) >= {"network" if dtype in NATIVE else "converted"}
         assert_identical(jax.jit(ours)(x), jax.jit(functools.partial(results, jnp))(x))
+
+
+@pytest.mark.parametrize("n", [2, 17])
+def test_many_short_rows_share_vectors(n):
+    x = np.concatenate([awkward_rows("float32", n, seed) for seed in (0, 1)])
+    ours = functools.partial(results, array)
+    assert kernels_of(ours, x) == {"all_pairs"}
+    assert_identical(jax.jit(ours)(x), jax.jit(functools.partial(results, jnp))(x))
 
 
 def test_uint64_keeps_its_order():
@@ -92,8 +101,7 @@ def test_ties_get_the_gradients_that_jnp_gives_them(descending):
 
 @pytest.mark.parametrize(
     "dtype, n, size, fill",
-    [("float32", *case) for case in [(40, 4, 7), (700, 720, None)]]
-    + [(dtype, 90, 60, 1) for dtype in ("int64",)],
+    [("float32", 40, 4, 7), ("float32", 700, 720, None), ("int32", 90, 60, 1)],
 )
 def test_unique_agrees_with_jnp(dtype, n, size, fill):
     with precision(dtype):
@@ -130,9 +138,6 @@ def test_bad_arguments_are_named():
 
 
 def test_a_long_row_that_tasks_share():
-    def results(library, x):
-        return library.sort(x), library.argsort(x), library.argsort(x, descending=True)
-
     ours, theirs = (jax.jit(functools.partial(results, library)) for library in (array, jnp))
     for x in hard_rows(33_001):
         assert_identical(ours(x), theirs(x))

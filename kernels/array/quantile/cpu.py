@@ -22,6 +22,7 @@ from ..shared.cpu_keys import (
     tied_keys,
 )
 from ..shared.cpu_network import sort_by_network, sorted_sample
+from ..shared.cpu_short import order_rows, room_for_orders
 
 Array = np.ndarray
 # So many keys are sorted as fast as they are narrowed down.
@@ -115,3 +116,18 @@ def _locate(x: Array, start: int, mask: int, bits: int, skip: int) -> int:
             matches &= matches - 1
             skip -= 1
         at += _STEP
+
+
+def ranked_short(
+    task: int, n_tasks: int, x: Array, ranks: Array, values: Array, positions: Array
+) -> None:
+    n, order = x.shape[-1], room_for_orders(x)
+    first, stop = simd.share(task, n_tasks, len(x))
+    for block in range(first, stop, simd.lanes(x)):
+        for i in range(order_rows(x, block, stop, ZERO, order)):
+            row = block + i
+            has_nan = np.isnan(x.flat[row * n + order[i * n + n - 1]])
+            for j in range(len(ranks)):
+                at = order[i * n + min(max(ranks[j], 0), n - 1)]
+                values[row, j] = x.dtype.type(np.nan) if has_nan else x.flat[row * n + at]
+                positions[row, j] = n if has_nan else at

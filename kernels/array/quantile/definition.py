@@ -13,6 +13,7 @@ from ..shared.rows import (
     FLOATS,
     cpu_kernel,
     has_rows,
+    many_rows_of_at_most,
     one_program,
     reduced_rows,
     row_tasks,
@@ -25,6 +26,7 @@ Pair = tuple[Array, Array]
 METHODS = ("linear", "lower", "higher", "midpoint", "nearest")
 # The kernel looks through the row for each rank, so for more than these a sort is faster.
 _MOST_RANKS = 32
+_are_short = many_rows_of_at_most(28)
 
 
 def _floating(operator: str, x: Array) -> Array:
@@ -113,12 +115,15 @@ def _by_sorting(x: Array, ranks: Array) -> Pair:
 
 
 def _is_worth_a_call(x: Any) -> bool:
-    return has_rows(x) and x.shape[-1] >= 5 and x.dtype in FLOATS
+    return has_rows(x) and (x.shape[-1] >= 5 or _are_short(x)) and x.dtype in FLOATS
 
 
 ranked_rows.register_kernel(
     "cpu", name="selection", when=lambda x, ranks: _is_worth_a_call(x) and ranks.size <= _MOST_RANKS
 )(cpu_kernel("quantile.cpu:ranked", row_tasks(4)))
+ranked_rows.register_kernel("cpu", name="all_pairs", when=_are_short)(
+    cpu_kernel("quantile.cpu:ranked_short", row_tasks(8), dtypes=FLOATS)
+)
 
 
 def _picked(tangent: Array, positions: Array) -> Array:

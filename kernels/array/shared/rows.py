@@ -71,6 +71,11 @@ def rows_of_at_least(length: int) -> Callable[..., bool]:
     return lambda x, *_: has_rows(x) and x.shape[-1] >= length
 
 
+def many_rows_of_at_most(length: int) -> Callable[..., bool]:
+    """A `when` for kernels that put a row in each lane."""
+    return lambda x, *_: 2 <= x.shape[-1] <= length and x.size >= 64 * x.shape[-1]
+
+
 def is_convertible(x: Any, *_: Any, **__: Any) -> bool:
     """A `when` for the dtypes that the kernels lack and that `converted` maps to one of theirs."""
     lacked = x.dtype.itemsize < 4 or x.dtype.kind == "u"

@@ -9,7 +9,7 @@ import numpy as np
 
 import jdispatch as jd
 from jdispatch import simd
-from jdispatch.simd import first_lanes, lanes, load, share, splat, store, where
+from jdispatch.simd import first_lanes, lanes, load, share, splat, store
 
 from ..shared import cpu_sort
 from ..shared.cpu_keys import (
@@ -28,11 +28,10 @@ from ..shared.cpu_keys import (
     write_values,
 )
 from ..shared.cpu_network import sorted_sample
+from ..shared.cpu_short import order_rows, room_for_orders
 
 Array = np.ndarray
 _SAMPLE = np.int64(1024)
-# Up to this length, comparing all pairs is faster than sorting keys with their positions.
-_COUNTED = 32
 
 
 @jd.numba_helper(inline=True)
@@ -117,9 +116,6 @@ def argsort(task: int, n_tasks: int, x: Array, descending: bool, out: Array) -> 
             below, count = _read_part(x, row * n, task % parts, parts, keys, places)
         else:
             read_keys(x, row * n, n, keys)
-        if n <= _COUNTED:
-            _order_by_counting(keys, n, flip, places, out, row * n)
-            continue
         cpu_sort.stable_order(keys, places, count, flip, pairs)
         to = row * n + (n - below - count if descending else below)
         for i in range(count):
@@ -143,19 +139,21 @@ def _read_part(x: Array, start: int, part: int, parts: int, keys: Array, places:
     return below, count
 
 
-@jd.numba_helper(inline=True)
-def _order_by_counting(keys: Array, n: int, flip: int, ranks: Array, out: Array, to: int) -> None:
-    """An element's rank is the number of lesser ones, and of equal ones before it."""
-    for at in range(0, n, lanes(keys)):
-        these, numbers = load(keys, at) ^ flip, simd.lane_numbers(keys) + at
-        rank = splat(keys, 0)
-        for i in range(n):
-            other = splat(keys, keys[i] ^ flip)
-            follows = (these > other) | (these == other) & (numbers > i)
-            rank -= where(follows, splat(keys, -1), 0)
-        store(ranks, at, rank)
-    for i in range(n):
-        out.flat[to + ranks[i]] = i
+def sort_short(task: int, n_tasks: int, x: Array, out: Array) -> None:
+    n, order = x.shape[-1], room_for_orders(x)
+    first, stop = share(task, n_tasks, len(x))
+    for block in range(first, stop, lanes(x)):
+        for row in range(order_rows(x, block, stop, ZERO, order)):
+            for i in range(n):
+                out[block + row, i] = x[block + row, np.uint64(order[np.uint64(row * n + i)])]
+
+
+def argsort_short(task: int, n_tasks: int, x: Array, descending: bool, out: Array) -> None:
+    n, order = x.shape[-1], room_for_orders(x)
+    first, stop = share(task, n_tasks, len(x))
+    for block in range(first, stop, lanes(x)):
+        for i in range(n * order_rows(x, block, stop, -np.int64(descending), order)):
+            out.flat[block * n + i] = order[i]
 
 
 def scatter(task: int, n_tasks: int, values: Array, positions: Array, n: int, out: Array) -> None:

@@ -16,15 +16,17 @@ from ..shared.rows import (
     cpu_kernel,
     has_rows,
     is_convertible,
+    many_rows_of_at_most,
     one_program,
     part_tasks,
     resolve_axis,
+    row_tasks,
     rows_of_at_least,
     take,
 )
 
 Array = jax.Array
-_WORTH_SPLITTING = 1 << 15
+_WORTH_SPLITTING = 1 << 14
 
 
 @jd.op(
@@ -53,6 +55,9 @@ def sort_rows(x: Array) -> Array:
 # XLA calls a comparison function for each pair; a network compares a vector of pairs at once.
 sort_rows.register_kernel("cpu", name="network", when=rows_of_at_least(4))(
     cpu_kernel("sorting.cpu:sort", part_tasks(8, _WORTH_SPLITTING))
+)
+sort_rows.register_kernel("cpu", name="all_pairs", when=many_rows_of_at_most(28))(
+    cpu_kernel("sorting.cpu:sort_short", row_tasks(8))
 )
 
 
@@ -137,6 +142,9 @@ def argsort_rows(x: Array, descending: bool = False) -> Array:
 
 argsort_rows.register_kernel("cpu", name="network", when=rows_of_at_least(4))(
     cpu_kernel("sorting.cpu:argsort", part_tasks(16, _WORTH_SPLITTING))
+)
+argsort_rows.register_kernel("cpu", name="all_pairs", when=many_rows_of_at_most(48))(
+    cpu_kernel("sorting.cpu:argsort_short", row_tasks(8))
 )
 
 
