@@ -137,6 +137,14 @@ def test_a_float64_result_is_rounded_to_the_declared_type(ns, dtype):
     assert_close(unary(ns, lambda x: x.astype(np.float64) / 4)(x), x / 4, 0)
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_an_int64_result_is_narrowed_if_it_fits(ns, shape):
+    op = jd.op(f"{ns}::f(Int<*b> x) -> Int<*b>")(jd.numpy_kernel(lambda x: np.int64(x) << 20))
+    x = jnp.full(shape, -2048, jnp.int32)
+    assert_close(op(x), x << 20, 0)
+    fails("returned 2147483648 in result 0, which int32 can't hold", op, -x)
+
+
 def test_a_wrong_number_of_results_is_an_error(ns):
     op = jd.define(f"{ns}::f(Float<n> x) -> (Float<n>, Float<n>)")
     op.register_kernel("cpu")(jd.numpy_kernel(lambda x: (x, x, x)))

@@ -60,13 +60,18 @@ def deliver(value: Any, output: np.ndarray, index: int) -> None:
         elif getattr(value, "ndim", None) == output.ndim:
             text += f".\n{PADDING_ADVICE}"
         raise Mistake(text)
-    output[...] = value
+    if output.dtype.kind in "iu" and getattr(value, "itemsize", 0) > output.itemsize:
+        output[...] = wide = np.asarray(value)
+        if (lost := wide[output != wide]).size:
+            raise Mistake(f"returned {lost[0]} in result {index}, which {output.dtype} can't hold")
+    else:
+        output[...] = value
 
 
 @functools.cache
 def _narrows(found: np.dtype, declared: np.dtype) -> bool:
-    """NumPy and SciPy compute in 64 bits at the least excuse, so rounding that is no mistake."""
-    kinds = jnp.floating, jnp.complexfloating
+    """NumPy and SciPy compute in 64 bits at the least excuse, so narrowing that is no mistake."""
+    kinds = jnp.floating, jnp.complexfloating, np.integer
     is_alike = any(jnp.issubdtype(found, k) and jnp.issubdtype(declared, k) for k in kinds)
     return is_alike and found.itemsize > declared.itemsize
 
