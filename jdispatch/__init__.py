@@ -53,6 +53,8 @@ else:
             advice = "".join(f"; write `jd.{home}.{name}`" for home in homes)
             if name in dir(Operator) and not name.startswith("_"):
                 advice = f"; it belongs to an operator: write `my_op.{name}`"
+            if name in ("legacy", "paddle", "simd", "torch"):
+                advice = f"; write `import jdispatch.{name}` first"
             raise AttributeError(f"module 'jdispatch' has no attribute {name!r}{advice}")
         return getattr(_importlib.import_module(f"jdispatch.inspection.{name}"), name)
 

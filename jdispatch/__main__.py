@@ -27,6 +27,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(Probe, Nothing, Ffi::Bind().Arg<AnyBuffer>().Ret<A
 # For each kind, the platform that it needs and a way to make a trivial kernel.
 _PROBES: dict[str, tuple[str | None, Callable[[], Any]]] = {
     "jax": (None, lambda: jax.numpy.negative),
+    "compiled": ("cpu", lambda: jd.compiled_kernel(jax.numpy.negative)),
     "numpy": ("cpu", lambda: jd.numpy_kernel(lambda x: -x)),
     "numba": ("cpu", lambda: jd.numba_kernel(lambda x, out: None)),
     "cpp": ("cpu", functools.partial(jd.cpp_kernel, _HANDLER, "Probe", flags=["-O0"])),
@@ -52,7 +53,8 @@ def _try(needs: str | None, make: Callable[[], Any]) -> tuple[str, str]:
         return "no", f"JAX has no {needs} device"
     with jd.Library("probe", "FRAGMENT") as library:
         try:
-            op = library.define("run(Float32<n> x) -> Float32<n>", make())
+            op = library.define("run(Float32<n> x) -> Float32<n>")
+            library.impl(op, make())
             op(jax.device_put(np.zeros(1, np.float32), able[0])).block_until_ready()
         except (jd.DispatchError, jax.errors.JaxRuntimeError, ImportError) as error:
             lines = str(error).splitlines()

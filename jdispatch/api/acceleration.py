@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -44,6 +45,8 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
             results = fn(*args, **kwargs)
             return _Frame.split((results, _assigned(before, _nodes(arguments))))
 
+        # JAX's errors then name `fn` and its line.
+        vars(body).update(__signature__=inspect.signature(body), __wrapped__=fn)
         return carrier.carried(body, carrier.Mark(Settings.current()))(arrays)
 
     run.__name__ = run.__qualname__ = getattr(fn, "__name__", type(fn).__name__)

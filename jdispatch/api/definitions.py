@@ -16,7 +16,7 @@ from jdispatch.registry.foreign_kernel import ForeignKernel, python_function
 from jdispatch.registry.kernel import Kernel
 from jdispatch.registry.origin import Origin
 from jdispatch.registry.table import Definition
-from jdispatch.registry.traits import as_trait
+from jdispatch.registry.traits import as_traits
 from jdispatch.schema import Binder, Schema, describe, parse_schema, schema_from_function
 
 P = ParamSpec("P")
@@ -59,9 +59,8 @@ def register(
         )
     # A compiled kernel may be passed over, and its function gives shapes and derivatives.
     compiled, body = (body, body.function) if isinstance(body, CompiledKernel) else (None, body)
-    listed = traits if isinstance(traits, Iterable) and not isinstance(traits, str) else [traits]
     definition = Definition(
-        schema, Origin.of_caller(), body, tuple(map(as_trait, listed)), composite, preferred
+        schema, Origin.of_caller(), body, as_traits(traits), composite, preferred
     )
     operator = named(schema.full_name)
     entry_of(operator).define(definition, owner)
@@ -100,6 +99,7 @@ def op(
     """
     if callable(schema):
         return op(None, traits, composite=composite, preferred=preferred)(schema)
+    traits = as_traits(traits)
 
     @boundary
     def decorate(fn: Any) -> Operator[..., Any]:
@@ -117,6 +117,7 @@ def define(
     return register(schema_of(schema, None), None, traits=traits, preferred=preferred)
 
 
+@boundary
 def op_family(
     template: str, traits: Iterable[Any] = (), *, composite: bool = False, **choices: Sequence[Any]
 ) -> Callable[[Any], list[Operator[..., Any]]]:
@@ -124,6 +125,7 @@ def op_family(
 
     `@op_family("ns::twice.{T}({T} a) -> {T}", T=["int", "float"])` defines two overloads.
     """
+    traits = as_traits(traits)
 
     @boundary
     def decorate(fn: Any) -> list[Operator[..., Any]]:

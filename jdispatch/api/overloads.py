@@ -30,6 +30,8 @@ def not_registered(
         advice = f"did you mean {' or '.join(f'`{scope}{match}`' for match in near)}?"
     else:
         advice = "import the module or run the cell that defines it"
+        if len(known) > _MOST_LISTED and scope.endswith("::"):
+            advice += f". `print(jd.ops.{scope[:-2]})` lists those that there are"
         advice += f". There are: {', '.join(known)}" * (0 < len(known) <= _MOST_LISTED)
     return NotRegisteredError(f"there is no {noun} `{scope}{name}`; {advice}")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jdispatch.base import compat
+from jdispatch.base import compat, ipython
 from jdispatch.base.display import Sheet, Shown
 from jdispatch.base.tracebacks import boundary
 from jdispatch.errors import ArgumentError
@@ -176,8 +176,9 @@ def _line(finding: Finding) -> str:
 
 
 def _in_its_package(line: str) -> str:
-    """A file's name, after the folders of the package that it is in."""
-    path = pathlib.Path(line)
+    """A notebook's cell, or a file's name after the folders of the package that it is in."""
+    file, _, number = line.rpartition(":")
+    path = pathlib.Path(f"{ipython.cell_name(file) or file}:{number}")
     packages = itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents)
     return "/".join(path.parts[-1 - len(list(packages)) :])
 

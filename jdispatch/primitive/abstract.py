@@ -170,8 +170,8 @@ def _unknown_results(call: Call, structs: Sequence[Any]) -> Exception:
     cause = "" if structs else ", with no array given"
     text = (
         f"the shapes and dtypes of its results are unknown{cause}"
-        ". Declare them in the schema (`Float32<n>`), use `register_shape_rule`, or give it a "
-        f"catch-all kernel that JAX can trace.\n{PADDING_ADVICE}"
+        ". Declare them in the schema (`Float32<n>`, or `Float32<>` for a number), use "
+        f"`register_shape_rule`, or give it a catch-all that JAX can trace.\n{PADDING_ADVICE}"
     )
     return ShapeError(message(call.schema, text))
 

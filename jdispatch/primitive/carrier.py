@@ -7,6 +7,7 @@ JAX transforms a carrier as it would a `jit`, and what comes out is again a carr
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
@@ -70,7 +71,7 @@ def carried(fn: Callable[..., Any], mark: Mark | None) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         assert mark is not None
-        jaxpr, results = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
+        jaxpr, results = jax.make_jaxpr(functools.partial(fn), return_shape=True)(*args)
         leaves = bind(jaxpr, mark, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 

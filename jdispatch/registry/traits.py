@@ -130,13 +130,19 @@ class SameOperandsAndResultType(Trait):
         return [first] * len(schema.functional_returns)
 
 
-def as_trait(trait: Any) -> Trait:
-    """A trait, given it or its class."""
+def as_traits(traits: Any) -> tuple[Trait, ...]:
+    """Takes one trait or several, each as an instance or a class."""
+    is_several = isinstance(traits, Iterable) and not isinstance(traits, str)
+    return tuple(map(_as_trait, traits if is_several else [traits]))
+
+
+def _as_trait(trait: Any) -> Trait:
     instance = trait() if isinstance(trait, type) and issubclass(trait, Trait) else trait
     if not isinstance(instance, Trait):
         known = ", ".join(f"`jd.traits.{name}`" for name in __all__ if name != "Trait")
         raise RegistrationError(
             f"{trait!r} is not a trait; `traits` takes {known} and subclasses of `jd.traits.Trait`"
+            + ". To pass the body, write `jd.op(schema)(fn)`" * callable(trait)
         )
     return instance
 

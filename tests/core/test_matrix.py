@@ -52,7 +52,7 @@ KERNELS = {
     "jax": reference,
     "numpy": jd.numpy_kernel(with_numpy),
     "numba": jd.numba_kernel(with_numba, per_row=True),
-    "cpp": jd.cpp_kernel(CPP, "Wave"),
+    "cpp": jd.cpp_kernel(CPP, "Wave", flags=["-O0"]),
 }
 RULES = ["none", "jvp", "vjp", "both"]
 

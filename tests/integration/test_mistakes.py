@@ -29,6 +29,7 @@ DEFINING = {
     "@jd.op\ndef f(x): ...": "`x` has no annotation; add one",
     'jd.define("NS::f(Tensor x) -> Tensor", ["Linear"])': "`jd.traits.Linear`",
     'jd.define("NS::f(Tensor x) -> Tensor", [jd.traits.Batched])': "such as `Float<*b n>`",
+    'jd.op("NS::f(Tensor x) -> Tensor", jnp.sin)': "write `jd.op(schema)(fn)`",
     "op(lambda x: None)(x)": "is a `return` missing?",
     "op(lambda x: (x, x))(x)": "`-> (Tensor, Tensor)`",
     "op(lambda x: np.sin(x))(x)": "putting `@jd.numpy_kernel` right above",
@@ -55,6 +56,7 @@ KERNELS = {
     "cpu(jd.numba_kernel(lambda x, w, by: x))": "(x, w, by, out)",
     "cpu(jd.numba_kernel(lambda w, x, by, out: None))": "write (x, w, by)",
     "cpu(jd.numba_kernel(lambda x, w, by, out: None, per_row=True))": "[jd.traits.Batched]",
+    "jd.numba_kernel(dtypes=np.float32)": "`dtypes` is a list such as",
     "scale.register_vjp(lambda g, x, w: g)": "it needs  (cotangent, output, x, w, *, by)",
     "scale.register_vjp(jd.numpy_kernel(print))": "the kernel of an operator of its own",
 }
@@ -75,11 +77,15 @@ CALLING = {
 NUMBA = {
     "import numba\ncpu(numba.njit(lambda x, w, by: x))": "wrap it in `jd.numba_kernel`",
     "@cpu\n@jd.numba_kernel\ndef _(x, w, by, out): out[:] = jnp.sin(x)\nscale(x, w)": "for `jnp.`",
+    "@cpu\n@jd.numba_kernel\ndef _(x, w, by, out): w[0] = 1\nscale(x, w)": "inputs are read-only",
+    "cpu(jd.numba_kernel(print, specialize=lambda x, w, by: 3))\nscale(x, w)": "return a tuple",
     "def g(): ...\ncpu(jd.numba_kernel(lambda x, w, by, out: g()))\nscale(x, w)": "numba_helper",
 }
 # Python shows one frame of the method that raises these, or JAX shows one of its own.
 ELSEWHERE = {
     "jd.Batched": "write `jd.traits.Batched`",
+    "jd.ops.nn.relu": "`print(jd.ops.nn)` lists",
+    "jd.accelerate(lambda x: x if x[0] else 0)(w)": "<lambda> at newcomer.py:1",
     "jd.register_kernel": "write `my_op.register_kernel`",
     "jd.ops.NS.scael": "did you mean `NS::scale`?",
     "jd.ops.NS.other": "import the module or run the cell that defines it. There are: scale",

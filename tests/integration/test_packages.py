@@ -131,7 +131,7 @@ def test_what_works_here(capsys, monkeypatch, has_compiler):
     main([])
     rows = {name: rest for name, *rest in map(str.split, capsys.readouterr().out.splitlines())}
     assert rows["jaxlib"] == [jax.lib.__version__] and rows["cpu:0"] == ["cpu"]
-    assert rows["jax"] == rows["numpy"] == rows["numba"] == ["yes"]
+    assert rows["jax"] == rows["compiled"] == rows["numpy"] == rows["numba"] == ["yes"]
     assert rows["cpp"] == ["yes"] if has_compiler else "`no-such-compiler`" in rows["cpp"]
 
 

@@ -28,6 +28,8 @@ from jdispatch.foreign.numba.vector_math import interleave_math_loops, link_vect
 # By what Numba's message says.
 _ADVICE = {
     "Module(<module 'jax": "Numba compiles NumPy and `math`, not JAX: write `np.` for `jnp.`.",
+    "setitem(readonly": "Its inputs are read-only: write to an output, or to a `.copy()`.",
+    "Module(<module 'scipy": "Numba can't compile SciPy: call that from a `jd.numpy_kernel`.",
     "of <class 'function'>": "Mark each function that it calls with `@jd.numba_helper`.",
 }
 # Helpers and intrinsics by their exact digests, so that kernels share what Numba has compiled.

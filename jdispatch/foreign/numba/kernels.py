@@ -23,6 +23,7 @@ from jdispatch.foreign.numba.record import record
 from jdispatch.registry import contexts
 from jdispatch.registry.fingerprint import fingerprint
 from jdispatch.registry.foreign_kernel import ForeignKernel, KernelCall
+from jdispatch.registry.traits import as_names
 from jdispatch.schema import Schema, check_order, message, split_arguments
 
 _LEAST_CHUNKS, _MOST_CHUNKS = 8, 64
@@ -72,7 +73,7 @@ def numba_kernel(
         if rule is not None and not callable(rule):
             raise RegistrationError(f"`{name}` must be a function of the arguments, not {rule!r}")
     options = _options(fastmath=fastmath, boundscheck=boundscheck)
-    allowed = None if dtypes is None else tuple(map(np.dtype, dtypes))
+    allowed = None if dtypes is None else _dtypes(dtypes)
 
     @boundary
     def decorate(fn: Callable[..., Any] | str) -> NumbaKernel:
@@ -120,9 +121,17 @@ def numba_helper(
     return decorate if fn is None else decorate(fn)
 
 
+def _dtypes(dtypes: Any) -> tuple[np.dtype, ...]:
+    try:
+        return tuple(map(np.dtype, dtypes if not isinstance(dtypes, str) else [dtypes]))
+    except TypeError:
+        text = f"`dtypes` is a list such as `[np.float32, np.float64]`, not {dtypes!r}"
+        raise RegistrationError(text) from None
+
+
 def _options(**options: Any) -> dict[str, Any]:
     if isinstance(options["fastmath"], Iterable):
-        options["fastmath"] = set(options["fastmath"])
+        options["fastmath"] = set(as_names(options["fastmath"]))
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -284,7 +293,11 @@ class NumbaKernel(ForeignKernel):
         source = self._resolved()
         if self.specialize is not None:
             args, kwargs = split_arguments(call.schema, call.arguments)
-            source = source(*self.specialize(*args, **kwargs))
+            constants = self.specialize(*args, **kwargs)
+            if not isinstance(constants, tuple | list):
+                text = f"`specialize` of the kernel `{call.kernel_name}` must return a tuple"
+                raise RegistrationError(message(call.schema, f"{text}, not {constants!r}"))
+            source = source(*constants)
         if self.function is None:
             function = _python_function(source)
             dataclasses.replace(self, source=function, specialize=None).check(call.schema)

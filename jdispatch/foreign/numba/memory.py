@@ -57,8 +57,11 @@ def managed(b: Builder, runtime: ir.Module, functions: Set[str]) -> Iterator[Non
         _define_resizers(runtime)
         ring = b.local(ctypes.sizeof(_Block))
         b.fill(_Block, ring, before=ring, after=ring, spare=0)
-        b.call_symbol("pthread_setspecific", b.load(_variable(b, RING_KEY)), ring)
+        key = b.load(_variable(b, RING_KEY))
+        outer = b.call_symbol("pthread_getspecific", key)  # A callback may have started this run.
+        b.call_symbol("pthread_setspecific", key, ring)
         yield
+        b.call_symbol("pthread_setspecific", key, outer)
         # A list releases its items, so nothing is freed until all that can do so have.
         with _each(b, ring) as block:
             b.fill(MemInfo, block, refct=1 << 62)
