@@ -27,9 +27,8 @@ _add("array.searchsorted.patterns", "scan+convert_element_type")
 _add("array.unique.patterns", "sort+cumsum+scatter-add")
 
 # linalg
-_add("linalg.orthogonal.routes", "eigh", "svd")
+_add("linalg.orthogonal.routes", "qr", "eigh", "svd")
 _add("linalg.products.routes", "dot_general")
-_add("linalg.solving.routes", "cholesky", "triangular_solve")
 
 # random
 _add("random.gamma.routes", "random_gamma", "random_poisson")

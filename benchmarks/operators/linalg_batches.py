@@ -41,12 +41,13 @@ _PLAIN = {
     "inv": (jnp.linalg.inv, 1, _in_torch("inv")),
     "det": (jnp.linalg.det, 1, _in_torch("det")),
     "cholesky": (jnp.linalg.cholesky, 1, _in_torch("cholesky")),
+    "qr": (lambda a: tuple(jnp.linalg.qr(a)), 1, _in_torch("qr")),
     "triangular_solve": (
         jax.scipy.linalg.solve_triangular, 2, _in_torch("solve_triangular", upper=True)
     ),
 }  # fmt: skip
 # `accelerate` leaves these to LAPACK, whose signs a program could see, so they are called by name.
-_BY_NAME = {"qr": {}, "eigh": {}, "svd": {"full_matrices": False}}
+_BY_NAME = {"eigh": {}, "svd": {"full_matrices": False}}
 
 
 def cases() -> Iterator[Case]:

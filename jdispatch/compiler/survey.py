@@ -18,7 +18,8 @@ from jdispatch.primitive.tracing import OPAQUE
 # Those that are known to fail. Any other is found out when its StableHLO is read.
 _MISSING = OPAQUE | {
     "approx_top_k", "conv_general_dilated", "custom_partitioning", "eig", "eigh", "fft", "geqrf",
-    "hessenberg", "householder_product", "qr", "reduce_window", "reduce_window_max",
+    "hessenberg", "householder_product", "jdispatch_native", "qr", "reduce_window",
+    "reduce_window_max",
     "reduce_window_min", "reduce_window_sum", "rng_bit_generator", "schur", "select_and_gather_add",
     "select_and_scatter_add", "shard_map", "svd", "top_k", "tridiagonal",
     "tridiagonal_solve",
@@ -39,6 +40,7 @@ _SHORT_ROWS, _LEAST_FULL_ROW = 5, 16
 _SCALAR_MATH = {"sin": 3, "cos": 3, "pow": 8, "tan": 20, "cbrt": 20, "atan2": 40}
 _SCALAR_MATH |= {} if compat.has_vector_arcs else dict.fromkeys(("asin", "acos", "atan"), 20)
 _PLAIN_POWERS = frozenset({-1, -0.5, 0, 0.5, 1, 2, 3})
+_MANY_ENTRIES = 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,8 @@ def of(eqn: Any) -> Survey:
         return Survey(f"it factors or solves with a matrix of over {LARGEST_MATRIX} rows")
     if name == "dot_general":
         return _of_product(eqn)
+    if name == "slice" and _picks_entries(eqn.invars[0].aval, eqn.outvars[0].aval):
+        return Survey(passes=1)
     bodies = list(jaxprs_in_params(eqn.params))
     if not bodies or name in _ENDS_A_FUSION:
         counts = name not in MOVES, name in _ENDS_A_FUSION, name in FACTORIZATIONS
@@ -138,6 +142,12 @@ def _type_obstacle(aval: Any) -> str | None:
         isinstance(dtype, np.dtype) and dtype.char not in "?bBhHiIlLqQfdFD" and dtype.itemsize
     )
     return f"the compiler has no type `{dtype}`" if is_missing else None
+
+
+def _picks_entries(operand: Any, result: Any) -> bool:
+    """XLA loads one entry of many short rows lane by lane. The compiler transposes the rows."""
+    is_picked = operand.size >= _MANY_ENTRIES and result.shape[-1] == 1
+    return bool(is_picked and 1 < operand.shape[-1] < _LEAST_FULL_ROW)
 
 
 def _of_product(eqn: Any) -> Survey:

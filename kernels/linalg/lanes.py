@@ -1,5 +1,6 @@
 """What the `linalg` operators share: a compiled kernel for a batch of small matrices."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,13 @@ import jdispatch as jd
 BATCHED = [jd.traits.Batched]
 LARGEST = 8
 _LEAST_BATCH = 16
-_FACTORIZATIONS = {"cholesky", "lu", "triangular_solve", "custom_linear_solve"}
-_MANY_PRODUCTS = 8
-_NEAR = 200
+
+
+def are_small(a: Any, *others: Any, largest: int = LARGEST, **_: Any) -> bool:
+    matrices = [x for x in (a, *others) if hasattr(x, "shape")]
+    fit = all(x.size and max(x.shape[-2:]) <= largest and x.dtype == a.dtype for x in matrices)
+    is_many = math.prod(a.shape[:-2]) >= _LEAST_BATCH
+    return bool(fit and is_many and a.dtype in ("float32", "float64"))
 
 
 def register_lanes(
@@ -23,28 +28,10 @@ def register_lanes(
     times the rows, the columns and the least of the two is about that arithmetic.
     """
 
-    def are_small(a: Any, *others: Any, **_: Any) -> bool:
-        matrices = [x for x in (a, *others) if hasattr(x, "shape")]
-        fit = all(x.size and max(x.shape[-2:]) <= largest and x.dtype == a.dtype for x in matrices)
-        is_many = math.prod(a.shape[:-2]) >= _LEAST_BATCH
-        return bool(fit and is_many and a.dtype in ("float32", "float64"))
-
     def cost(a: Any, *others: Any, **_: Any) -> Any:
         last = others[0].shape[-1] if others and hasattr(others[0], "shape") else min(a.shape[-2:])
         return flops * a.size * last
 
-    operator.register_kernel("cpu", name="lanes", when=are_small)(jd.compiled_kernel(body))
+    when = functools.partial(are_small, largest=largest)
+    operator.register_kernel("cpu", name="lanes", when=when)(jd.compiled_kernel(body))
     operator.register_interface(jd.interfaces.Cost, cost)
-
-
-def is_among_many(site: Any) -> bool:
-    """Whether an equation is part of more linear algebra, which is better compiled as a whole."""
-    near, seen = [site], {site}
-    for each in near:
-        readers = (reader for value in each.results for reader in value.readers)
-        for other in (*(value.producer for value in each.operands), *readers):
-            if other and other not in seen and len(near) < _NEAR:
-                seen.add(other)
-                near.append(other)
-    names = [each.primitive for each in near]
-    return names.count("dot_general") >= _MANY_PRODUCTS or not _FACTORIZATIONS.isdisjoint(names[1:])

@@ -31,7 +31,8 @@ def test_factorizations(batch, size, dtype):
     assert bool(plan.cut.axes) == bool(batch)
 
 
-def test_every_form_of_triangular_solve():
+@pytest.mark.parametrize(("batch", "dtype"), [((), "complex64"), ((9,), "float32")])
+def test_every_form_of_triangular_solve(batch, dtype):
     names = "left_side", "lower", "transpose_a", "unit_diagonal"
 
     def fn(a, b):
@@ -40,7 +41,7 @@ def test_every_form_of_triangular_solve():
             linalg.triangular_solve(a, b, conjugate_a=n % 3 == 0, **f) for n, f in enumerate(forms)
         ]
 
-    a, b = matrices(2, 2, 2, dtype="complex64")
+    a, b = matrices(2, *batch, 2, 2, dtype=dtype)
     assert_like_xla(fn, a + 3 * np.eye(2, dtype="f"), b)
 
 
@@ -55,8 +56,11 @@ def test_short_sorts():
     assert_like_xla(fn, *keys)
 
 
-def test_singular_and_indefinite_matrices():
-    a = np.float32([np.zeros((3, 3)), np.ones((3, 3)), np.diag([1, -1, 1]), np.eye(3)[::-1]])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_singular_and_indefinite_matrices(copies):
+    a = np.float32(
+        [np.zeros((3, 3)), np.ones((3, 3)), np.diag([1, -1, 1]), np.eye(3)[::-1]] * copies
+    )
     assert_like_xla(lambda a: (linalg.lu(a), jnp.linalg.cholesky(a), jnp.linalg.slogdet(a)), a)
 
 

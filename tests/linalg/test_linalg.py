@@ -1,13 +1,17 @@
 """The `linalg` kernels leave small residuals on hard matrices, and have JAX's derivatives."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from array_samples import accelerated, kernels_of, precision
+from array_samples import accelerated, precision
 from checks import assert_close, assert_within, normal
 
 import jdispatch as jd
+
+pytest.importorskip("numba")
 
 linalg = jd.ops.linalg
 
@@ -27,10 +31,18 @@ def hard_matrices(dtype, m, n):
     return a.astype(dtype)
 
 
+@functools.cache
+def lanes(operator, types, **options):
+    lowered = jax.jit(functools.partial(operator, **options)).lower(*types)
+    assert "@jdispatch_compiled" in lowered.as_text()
+    return lowered.compile()
+
+
 def run(operator, *arrays, **options):
     with precision(arrays[0].dtype):
-        assert kernels_of(lambda *xs: operator(*xs, **options), *arrays) == {"lanes"}
-        return jax.tree.map(lambda x: np.asarray(x, np.longdouble), operator(*arrays, **options))
+        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        results = lanes(operator, types, **options)(*arrays)
+        return jax.tree.map(lambda x: np.asarray(x, np.longdouble), results)
 
 
 def peak(a):
@@ -118,8 +130,8 @@ def test_a_bad_matrix_spoils_no_other(name):
         np.testing.assert_array_equal(*(np.delete(x, [3, 4], 0) for x in (spoiled, expected)))
 
 
-SPREAD = 0.2 * normal(16, 3, 3) + jnp.diag(jnp.array([2.0, 4, 7]))
-RIGHT = normal(16, 3, 2, seed=1)
+SPREAD = 0.2 * normal(60, 3, 3) + jnp.diag(jnp.array([2.0, 4, 7]))
+RIGHT = normal(60, 3, 2, seed=1)
 
 
 def _signed(vectors):
@@ -157,26 +169,19 @@ def test_derivatives_agree_with_jnp(name, plain, arguments):
             values, tangents = jax.jvp(flat, xs, jax.tree.map(lambda x: jnp.cos(9 * x), xs))
             return values, tangents, jax.vjp(flat, *xs)[1](tangents)
 
-        return jax.jit(both_modes)(*arguments)
+        # The rules are the same for a batch too small for the kernels.
+        return jax.jit(both_modes)(*(x[:2] for x in arguments))
 
     assert_close(derivatives(getattr(linalg, name)), derivatives(plain), 2e-4, 0.1)
 
 
 ROUTED = {
     "product": (lambda a: jnp.einsum("bij,bik->bkj", a, RIGHT), "matmul"),
-    "cholesky": (lambda a: jax.lax.linalg.cholesky(a, symmetrize_input=False), "cholesky"),
-    "from the right": (
-        lambda a: jax.lax.linalg.triangular_solve(a, RIGHT.mT, lower=True, unit_diagonal=True),
-        "triangular_solve",
-    ),
-    "transposed": (
-        lambda a: jax.scipy.linalg.solve_triangular(a, RIGHT, trans="T"),
-        "triangular_solve",
-    ),
+    "qr with more columns": (lambda a: jnp.linalg.qr(a[..., :2], "complete"), ""),
     "eigenvalues": (lambda a: jnp.linalg.eigvalsh(a, "U", symmetrize_input=False), "eigh"),
     "singular values": (jnp.linalg.svdvals, "svd"),
     "vectors keep their signs": (lambda a: [f(a) for f in (jnp.linalg.eigh, jnp.linalg.svd)], ""),
-    "compiled as a whole": (lambda a: jnp.linalg.solve(a @ a.mT, RIGHT), ""),
+    "compiled as a whole": (lambda a: jnp.linalg.cholesky(a @ a.mT), ""),
 }
 
 
@@ -184,3 +189,38 @@ ROUTED = {
 def test_routes(name):
     fn, calls = ROUTED[name]
     assert_close(*accelerated(fn, SPREAD, calls=calls))
+
+
+def test_qr_has_the_signs_of_lapack_where_rounding_decides_them():
+    rng = np.random.default_rng(0)
+    ties = rng.choice(np.float32([0, -0.0, 1, -1, 2, 0.1]), (2000, 4, 4))
+    a = np.concatenate([ties, hard_matrices("float32", 4, 4)[:25], normal(975, 4, 4)])
+    (q, r), expected = accelerated(jnp.linalg.qr, a, calls="qr qr_draft nonzero_rows")
+    assert_within(r, expected.R, 1e-4)
+    assert_within(q, expected.Q, 0.02)
+    assert linalg.qr_draft(a)[2][-975:].mean() < 0.01
+
+
+def test_plain_code_leaves_small_residuals_when_it_is_compiled():
+    dtype, n = "float32", 5
+
+    def plain(a, b):
+        return jnp.linalg.solve(a, b), jax.lax.linalg.lu(a)
+
+    a, b = hard_matrices(dtype, n, n), np.asarray(normal(60, n, 2), dtype)
+    with precision(dtype):
+        fast = jax.jit(jd.accelerate(plain)).lower(a, b)
+        assert "lapack" not in fast.as_text()
+        x, (lu, _, order) = jax.tree.map(np.asarray, fast.compile()(a, b))
+    x, lu = x.astype(np.longdouble), lu.astype(np.longdouble)
+    assert_residual(a[:40] @ x[:40], b[:40], peak(a[:40]) * peak(x[:40]), dtype)
+    assert not np.isfinite(x[50:58]).all((1, 2)).any()
+    product = (np.tril(lu, -1) + np.eye(n)) @ np.triu(lu)
+    assert_residual(product, np.take_along_axis(a, order[..., None], 1), peak(a), dtype)
+
+
+def test_code_that_picks_entries_of_many_matrices_is_compiled():
+    a = normal(6001, 3, 3)
+    fast = jax.jit(jd.accelerate(jnp.linalg.det))
+    assert "compiled" in jd.explain(fast, a).findings[0].text
+    assert_within(fast(a), np.linalg.det(np.asarray(a, float)), 1e-5)

@@ -89,7 +89,10 @@ class _Counter:
         else:
             is_dense = shape[last] > 1
         if not is_dense:
-            return 2 * math.prod(shape) * cut.lanes
+            is_transposed = (
+                cut.lanes >= FEW and cut.lanes.bit_count() == 1 and math.prod(shape) >= FEW
+            )
+            return math.prod(shape) * cut.lanes * (0.5 if is_transposed else 2)
         # Each vector of a large item lies far from the next, where no prefetcher looks.
         return self.vectors(value) * (8 if cut.lanes > 1 and math.prod(shape) > FEW else 1)
 

@@ -12,11 +12,11 @@ import numpy as np
 from llvmlite import ir
 
 from jdispatch.compiler.analysis.costs import FEW
-from jdispatch.compiler.codegen.code import INT32, Code, is_vector, lanes_of, scalar_type
+from jdispatch.compiler.codegen import transposes
+from jdispatch.compiler.codegen.code import Code, is_vector, lanes_of, scalar_type
 from jdispatch.compiler.graph import Along
 from jdispatch.foreign.llvm import pages
 from jdispatch.foreign.llvm.builder import WORD
-from jdispatch.foreign.llvm.math.values import suffix
 
 Shape = tuple[int, ...]
 Point = tuple[int, ...]
@@ -283,11 +283,14 @@ class Memory(Array):
         code, offsets = self.code, _offsets(index.points, self.strides)
         start, lanes = self._start(index)
         found: dict[int, Any] = {}
-        for run in self._runs(list(dict.fromkeys(offsets))):
+        for run in self._squares(offsets, lanes):
+            address = code.gep(start, [WORD(self.offset + run[0])])
+            found.update(zip(run, transposes.load(code, address, self.lane_stride, len(run))))
+        for run in self._runs([offset for offset in dict.fromkeys(offsets) if offset not in found]):
             address = code.gep(start, [WORD(self.offset + run[0])])
             self._prefetch(address, run)
             if lanes is not None:
-                loaded = _each_lane(code, address, lanes)
+                loaded = transposes.each_lane(code, address, lanes)
             else:
                 loaded = code.load(self._typed(address, len(run)), align=self.dtype.itemsize)
             if self.dtype.kind == "b":
@@ -299,7 +302,12 @@ class Memory(Array):
         code, offsets = self.code, _offsets(index.points, self.strides)
         start, lanes = self._start(index)
         given = dict(zip(offsets, elements))
-        for run in self._runs(list(offsets)):
+        squares = self._squares(offsets, lanes)
+        for run in squares:
+            address = code.gep(start, [WORD(self.offset + run[0])])
+            transposes.store(code, address, self.lane_stride, [code.spread(given[x]) for x in run])
+        done = set().union(*squares)
+        for run in self._runs([offset for offset in offsets if offset not in done]):
             address = code.gep(start, [WORD(self.offset + run[0])])
             self._prefetch(address, run)
             if len(run) > 1:
@@ -310,7 +318,7 @@ class Memory(Array):
                 wide = ir.VectorType(BYTE, value.type.count) if is_vector(value) else BYTE
                 value = code.zext(value, wide)
             if lanes is not None:
-                _each_lane(code, address, lanes, value)
+                transposes.each_lane(code, address, lanes, value)
             else:
                 code.store(value, self._typed(address, len(run)), align=self.dtype.itemsize)
 
@@ -332,6 +340,19 @@ class Memory(Array):
             ir.VectorType(WORD, code.lanes)(apart), shift if is_scattered else None
         )
 
+    def _squares(self, offsets: Sequence[int], lanes: Any) -> list[list[int]]:
+        """Runs of offsets that reach the lanes through a transpose. The last ones may overlap."""
+        side, count = transposes.SQUARE_BYTES // self.dtype.itemsize, self.code.lanes
+        if not isinstance(lanes, ir.Constant) or side > min(4, count) or count.bit_count() > 1:
+            return []
+        squares = []
+        for _, pairs in itertools.groupby(enumerate(sorted(set(offsets))), lambda x: x[1] - x[0]):
+            run = [offset for _, offset in pairs]
+            # One that is left over is moved faster on its own.
+            firsts = range(run[0], run[-1], side) if len(run) >= side else ()
+            squares += [min(first, run[-1] + 1 - side) for first in firsts]
+        return [[*range(first, first + side)] for first in squares]
+
     def _runs(self, offsets: list[int]) -> list[list[int]]:
         """The offsets in groups that one instruction can load."""
         runs: list[list[int]] = []
@@ -347,23 +368,3 @@ class Memory(Array):
         count = self.code.lanes if self.lane_stride else count
         kind = ir.VectorType(stored_type(self.dtype), count)
         return address if count == 1 else self.code.bitcast(address, kind.as_pointer())
-
-
-def _each_lane(code: Code, address: Any, offsets: Any, value: Any = None) -> Any:
-    """Loads a vector, or stores `value`, with each lane at its own offset from `address`."""
-    kind = ir.VectorType(address.type.pointee, code.lanes)
-    operands = [address, offsets] if value is None else [address, offsets, value]
-    name = f"jdispatch.{'gather' if value is None else 'scatter'}.{suffix(kind)}"
-    if name not in code.module.globals:
-        function = ir.Function(code.module, ir.FunctionType(kind, [x.type for x in operands]), name)
-        function.linkage = "internal"
-        function.attributes.add("alwaysinline")
-        b, result = ir.IRBuilder(function.append_basic_block()), kind(ir.Undefined)
-        for lane in map(INT32, range(code.lanes)):
-            place = b.gep(function.args[0], [b.extract_element(function.args[1], lane)])
-            if value is None:
-                result = b.insert_element(result, b.load(place), lane)
-            else:
-                b.store(b.extract_element(function.args[2], lane), place)
-        b.ret(result)
-    return code.call(code.module.globals[name], operands)

@@ -68,6 +68,12 @@ def for_pieces(
 def fill(target: Memory, source: Array) -> None:
     code = target.code
     budget = code.small if source.size <= code.small else (4 if source.is_cheap else 2) * code.width
+    if any(isinstance(x, Memory) and x.lane_stride > 1 for x in (target, source)):
+        # Long runs of neighbours make whole squares to transpose.
+        budget, size = code.small, (source.size,)
+        flat = target.reshaped(size), isinstance(source, Memory) and source.reshaped(size)
+        if flat[0] and flat[1]:
+            target, source = flat[0], flat[1]
     usual = piece(target.shape, budget, code.width)
     seams = [(axis, at) for axis, at in source.seams if usual[axis] < target.shape[axis]]
     edges = [

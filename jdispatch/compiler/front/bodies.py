@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jdispatch.compiler.front import matrices
 from jdispatch.compiler.graph import Unsupported
 
 LARGEST_MATRIX = 32
@@ -56,6 +57,8 @@ def _picked(a: Array, mask: Array, axis: int) -> Array:
 
 
 def cholesky(a: Array) -> Array:
+    if matrices.suits(a):
+        return matrices.cholesky(a)
     rows, columns = _grid(a)
 
     def step(j: Any, state: Any) -> Any:
@@ -74,6 +77,8 @@ def cholesky(a: Array) -> Array:
 
 def lu(a: Array) -> tuple[Array, Array, Array]:
     """With LAPACK's choice of pivots."""
+    if matrices.suits(a):
+        return matrices.lu(a)
     rows, columns = _grid(a)
     numbers = rows[..., :1]
 
@@ -116,7 +121,8 @@ def triangular_solve(
         is_pending = rows > j if lower else rows < j
         return jnp.where(rows == j, row, jnp.where(is_pending, b - column * row, b))
 
-    b = _repeat(count, step, b)
+    is_small = matrices.suits(a, b)
+    b = matrices.substitute(a, b, lower, unit_diagonal) if is_small else _repeat(count, step, b)
     return b if left_side else b.mT
 
 

@@ -16,10 +16,14 @@ Array = jax.Array
 _MOST_SWEEPS = 30
 
 
+def _peak(xs: list[Array]) -> Array:
+    return functools.reduce(lax.max, map(lax.abs, xs))
+
+
 def _scale(xs: list[Array]) -> Array:
     """What to divide by so that squares neither overflow nor vanish."""
-    peak, info = functools.reduce(lax.max, map(lax.abs, xs)), jnp.finfo(xs[0].dtype)
-    return lax.clamp(info.tiny, peak, 1 / info.tiny)
+    info = jnp.finfo(xs[0].dtype)
+    return lax.clamp(info.tiny, _peak(xs), 1 / info.tiny)
 
 
 def _times(xs: list[Array], factor: Array) -> list[Array]:
@@ -37,12 +41,13 @@ def _reflected(column: list[Array], j: int, tau: Array, tail: list[Array]) -> li
     return [*column[:j], column[j] - amount, *minus(column[j + 1 :], amount, tail)]
 
 
-def _qr(columns: Matrix) -> tuple[Matrix, Matrix]:
-    """The columns of both factors, with LAPACK's signs."""
+def _qr(columns: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    """The columns of both factors, with LAPACK's signs, and what each reflection started from."""
     m, zero = len(columns[0]), jnp.zeros_like(columns[0][0])
-    k, reflections = min(m, len(columns)), []
+    k, reflections, starts = min(m, len(columns)), [], []
     for j in range(min(k, m - 1)):
         head, *tail = columns[j][j:]
+        starts.append([head, *tail])
         is_done = functools.reduce(lax.bitwise_and, (x == 0 for x in tail))
         diagonal = jnp.where(is_done, head, -jnp.copysign(_norm([head, *tail]), head))
         tau = jnp.where(is_done, 0, (diagonal - head) / diagonal)
@@ -53,12 +58,23 @@ def _qr(columns: Matrix) -> tuple[Matrix, Matrix]:
     q = identity(k, m, zero)
     for j, tau, tail in reversed(reflections):
         q[j:] = [_reflected(column, j, tau, tail) for column in q[j:]]
-    return q, [column[:k] for column in columns]
+    return q, [column[:k] for column in columns], starts
 
 
-def qr(a: Array) -> tuple[Array, Array]:
-    q, r = _qr(entries(a.mT))
-    return packed(transposed(q)), packed(transposed(r))
+def qr(a: Array) -> tuple[Array, Array, Array]:
+    """The factors, and whether rounding may have decided one of their signs.
+
+    A reflection takes the sign of its first entry, and is left out if the others are all zero.
+    """
+    columns, info = entries(a.mT), jnp.finfo(a.dtype)
+    q, r, starts = _qr(columns)
+    error = jnp.full_like(columns[0][0], 32 * info.eps)
+    is_sure = _peak(columns[0]) < info.max / 8
+    for j, (head, *tail) in enumerate(starts[1:], 1):
+        # Columns that nearly depend on each other magnify the errors in later ones.
+        error *= lax.max(_peak(columns[j - 1]) / abs(r[j - 1][j - 1]), a.dtype.type(1))
+        is_sure &= lax.min(abs(head), _peak(tail)) > error * _peak(columns[j])
+    return packed(transposed(q)), packed(transposed(r)), ~is_sure
 
 
 def _rotation(first: Array, second: Array, between: Array) -> tuple[Array, Array, Array]:
@@ -125,8 +141,8 @@ def eigh(a: Array) -> tuple[Array, Array]:
         return lower, vectors
 
     def is_rough(lower: Matrix) -> Array:
-        others = (lax.abs(lower[q][p]) for p, q in pairs)
-        return functools.reduce(lax.max, others, 0 * lower[0][0]) > jnp.finfo(a.dtype).eps / 4
+        others = [0 * lower[0][0], *(lower[q][p] for p, q in pairs)]
+        return _peak(others) > jnp.finfo(a.dtype).eps / 4
 
     lower = [row[: i + 1] for i, row in enumerate(rows)]
     lower, vectors = _converged(sweep, is_rough, lower, identity(n, n, zero))
@@ -165,7 +181,7 @@ def svd(a: Array) -> tuple[Array, Array, Array]:
     columns, vectors = _converged(sweep, is_rough, columns, identity(k, k, scale))
     found = _ascending([[-lax.sqrt(dot(x, x)), *x, *v] for x, v in zip(columns, vectors)])
     # Unlike dividing the columns by their norms, this is orthonormal for a singular matrix too.
-    q, r = _qr([row[1 : m + 1] for row in found])
+    q, r, _ = _qr([row[1 : m + 1] for row in found])
     long = [_times(q[j], jnp.copysign(jnp.ones_like(scale), r[j][j])) for j in range(k)]
     short = [row[m + 1 :] for row in found]
     left, right = (short, long) if is_wide else (long, short)

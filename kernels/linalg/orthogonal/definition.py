@@ -5,11 +5,12 @@ import jax.numpy as jnp
 
 import jdispatch as jd
 
-from ..lanes import BATCHED, register_lanes
+from ..lanes import BATCHED, are_small, register_lanes
 from ..solving.definition import triangular_solve
 from . import cpu
 
 Array = jax.Array
+_REDONE = 16
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -35,7 +36,37 @@ def qr(a: Array) -> tuple[Array, Array]:
     return q, r
 
 
-register_lanes(qr, cpu.qr, flops=4)
+@jd.op(
+    "linalg::qr_draft(Float<*b m n> a)"
+    " -> (Float<*b m min(m,n)> q, Float<*b min(m,n) n> r, Bool<*b> is_doubtful)",
+    BATCHED,
+)
+def qr_draft(a: Array) -> tuple[Array, Array, Array]:
+    """A step of `qr`: the factors, and for which matrices a sign may not be LAPACK's."""
+    return *jnp.linalg.qr(a), jnp.zeros(a.shape[:-2], bool)
+
+
+register_lanes(qr_draft, cpu.qr, flops=4)
+qr.register_interface(jd.interfaces.Cost, lambda a: 4 * a.size * min(a.shape[-2:]))
+
+
+@qr.register_kernel("cpu", name="lanes", when=are_small)
+def _(a: Array) -> tuple[Array, Array]:
+    """LAPACK does the doubtful ones again, a few at a time."""
+    flat = a.reshape(-1, *a.shape[-2:])
+    *factors, is_doubtful = qr_draft(flat)
+    [places] = jd.ops.array.nonzero(is_doubtful, len(flat))
+
+    def again(turn: Array, factors: list[Array]) -> list[Array]:
+        at = jax.lax.dynamic_slice_in_dim(places, turn * _REDONE, _REDONE)
+        new = jnp.linalg.qr(flat[at])
+        return [old.at[at].set(x) for old, x in zip(factors, new)]
+
+    turns = (is_doubtful.sum(dtype="int32") + _REDONE - 1) // _REDONE
+    q, r = (
+        x.reshape(*a.shape[:-2], *x.shape[1:]) for x in jax.lax.fori_loop(0, turns, again, factors)
+    )
+    return q, r
 
 
 @qr.register_jvp

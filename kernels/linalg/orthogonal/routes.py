@@ -1,4 +1,7 @@
-"""Routes for eigenvalues and singular values alone. Vectors would not have LAPACK's signs."""
+"""Routes for `qr`, and for eigenvalues and singular values alone.
+
+Eigenvectors and singular vectors would not have LAPACK's signs.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ import jax.numpy as jnp
 
 import jdispatch as jd
 
-from .definition import eigh, svd
+from .definition import eigh, qr, svd
 
 Array = jax.Array
 
@@ -17,6 +20,14 @@ def _is_plain(a: Array, subset_by_index: Any, algorithm: Any) -> bool:
     return (
         a.ndim > 2 and a.dtype in ("float32", "float64") and subset_by_index is None and is_default
     )
+
+
+@jd.route("qr", platform="cpu")
+def _(a: Array, *, pivoting: bool, full_matrices: bool, site: Any, **_: Any) -> Any:
+    is_larger = full_matrices and a.shape[-2] > a.shape[-1]
+    if pivoting or is_larger or site.may_be_split or not _is_plain(a, None, None):
+        return NotImplemented
+    return qr(a)
 
 
 @jd.route("eigh", platform="cpu")

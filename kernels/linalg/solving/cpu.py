@@ -1,10 +1,10 @@
-"""Elimination, unrolled."""
+"""Elimination, unrolled. The right side takes part, so no permutation has to be looked up."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..entries import Matrix, dot, entries, identity, minus, packed, swapped
+from ..entries import Matrix, entries, identity, minus, packed, swapped
 
 Array = jax.Array
 
@@ -43,17 +43,6 @@ def inv(a: Array) -> Array:
     return _solved(rows, identity(len(rows), len(rows), rows[0][0]))
 
 
-def triangular_solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
-    triangle, x = entries(a), entries(b)
-    order = range(len(x)) if lower else range(len(x) - 1, -1, -1)
-    for done, i in enumerate(order):
-        for j in order[:done]:
-            x[i] = minus(x[i], triangle[i][j], x[j])
-        if not unit_diagonal:
-            x[i] = [lax.div(entry, triangle[i][i]) for entry in x[i]]
-    return packed(x)
-
-
 def det(a: Array) -> Array:
     rows, is_odd = _eliminated(entries(a))
     # Exponents are summed apart, so that no partial product overflows.
@@ -62,22 +51,3 @@ def det(a: Array) -> Array:
     for fraction in fractions:
         product *= fraction
     return jnp.ldexp(product, sum(exponents))
-
-
-def cholesky(a: Array) -> Array:
-    rows, n = entries(a * 0.5 + a.mT * 0.5), a.shape[-1]
-    factor: Matrix = [[] for _ in rows]
-    zero = jnp.zeros_like(rows[0][0])
-    fails = jnp.zeros_like(zero, bool)
-    for j in range(n):
-        square, *below = (
-            rows[i][j] - dot(factor[i], factor[j]) if j else rows[i][0] for i in range(j, n)
-        )
-        root, fails = lax.sqrt(square), fails | (square <= 0)
-        inverse = 1 / root
-        for row, entry in zip(factor[j:], [root, *(lax.mul(x, inverse) for x in below)]):
-            row.append(entry)
-    nan = jnp.full_like(zero, jnp.nan)
-    return packed(
-        [[lax.select(fails, nan, x) for x in row] + [zero] * (n - len(row)) for row in factor]
-    )

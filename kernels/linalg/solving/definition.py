@@ -72,7 +72,7 @@ def cholesky(a: Array) -> Array:
     return jnp.linalg.cholesky(a)
 
 
-register_lanes(cholesky, cpu.cholesky, flops=1)
+register_lanes(cholesky, cholesky.__wrapped__, flops=1)
 
 
 @jd.op(
@@ -87,4 +87,4 @@ def triangular_solve(
     return jax.scipy.linalg.solve_triangular(a, b, lower=lower, unit_diagonal=unit_diagonal)
 
 
-register_lanes(triangular_solve, cpu.triangular_solve, flops=1)
+register_lanes(triangular_solve, triangular_solve.__wrapped__, flops=1)
