@@ -44,8 +44,12 @@ kernels are chosen at the sizes where they are faster. It has derivatives and a 
 over its batch axes. [Operator speed](operator-speed.md) has the figures.
 
 The CPU kernels of `linalg` take 16 or more float32 or float64 matrices of up to 8 rows and
-columns. That limit is 6 for `eigh` and `svd`. `jd.accelerate` leaves `qr`, eigenvectors and
-singular vectors to LAPACK, whose signs a program could see, so call those by name.
+columns. That limit is 6 for `eigh` and `svd`. `jd.accelerate` leaves eigenvectors and singular
+vectors to LAPACK, whose signs a program could see, so call those by name. `qr` has LAPACK's signs:
+a matrix in which rounding could decide one, such as a singular or a triangular one, goes to LAPACK.
+
+[Random numbers](random.md) says what the `random` operators speed up, and how exactly. An operator
+that is "a step of" another is there for that one's kernel, and is not meant to be called.
 
 A *composite* has no kernels of its own. It calls other operators, such as `sort_rows`, and
 `jd.explain` shows which. Those are the ones to [pin](choosing.md). The GPU kernels `pallas` and

@@ -31,7 +31,9 @@ _add("linalg.orthogonal.routes", "qr", "eigh", "svd")
 _add("linalg.products.routes", "dot_general")
 
 # random
-_add("random.gamma.routes", "random_gamma", "random_poisson")
+_add("random.gamma.routes", "random_gamma")
+_add("random.poisson.routes", "random_poisson", "while+sqrt+log+ne")
+_add("random.shuffle.routes", "sort")
 _add("random.threefry.routes", "random_bits", "random_split", "random_fold_in")
 
 # nn

@@ -1,6 +1,7 @@
 """`compiled_kernel`: a JAX function as a CPU kernel of native code."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,21 +19,25 @@ from jdispatch.schema import Schema, check_signature, describe, message
 
 
 @boundary
-def compiled_kernel(fn: Callable[..., Any]) -> "CompiledKernel":
+def compiled_kernel(fn: Callable[..., Any], *, exact: bool = False) -> "CompiledKernel":
     """Makes a CPU kernel that runs the JAX function `fn` as one native function.
 
-    It is passed over for a call that can't be compiled, and `explain` says why.
+    It is passed over for a call that can't be compiled, and `explain` says why. If `exact`, it
+    is also passed over if it has a function or a sum that XLA would round in another way.
     """
     if not callable(fn) or isinstance(fn, ForeignKernel):
         raise RegistrationError(
             f"`compiled_kernel` takes a function that JAX can trace, not {fn!r}"
         )
-    return CompiledKernel(fn)
+    return CompiledKernel(fn, exact)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class CompiledKernel(ForeignKernel):
     function: Any
+    exact: bool = False
+    _last: threading.local = dataclasses.field(default_factory=threading.local)
+    """A call is emitted right after it is checked, and need not be traced and planned again."""
 
     kind = "compiled"
 
@@ -40,14 +45,16 @@ class CompiledKernel(ForeignKernel):
         check_signature(schema, self.function, "kernel")
 
     def fingerprint(self) -> str:
-        return fingerprint(self.function)
+        return fingerprint(self.function) + "exact" * self.exact
 
     def refusal(self, call: KernelCall) -> str | None:
         found = self._native(call)
+        self._last.pair = call, found
         return found if isinstance(found, str) else None
 
     def emit(self, call: KernelCall, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        return self._native(call)(*operands)
+        checked, found = vars(self._last).pop("pair", (None, None))
+        return (found if checked == call else self._native(call))(*operands)
 
     def _native(self, call: KernelCall) -> Any:
         """The compiled function, or why there is none."""
@@ -55,7 +62,8 @@ class CompiledKernel(ForeignKernel):
 
         if call.ordered:
             return "compiled code has no side effects"
-        return native.obstacle() or _compiled(_traced(self.function, call), call.profile_name)
+        found = native.obstacle() or _compiled(_traced(self.function, call), call.profile_name)
+        return found if isinstance(found, str) or not self.exact else found.inexactness() or found
 
 
 def _is_array(leaf: Any) -> bool:

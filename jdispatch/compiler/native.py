@@ -14,10 +14,11 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
 from jdispatch.compiler import shards
-from jdispatch.compiler.analysis import tiling
+from jdispatch.compiler.analysis import costs, tiling
 from jdispatch.compiler.front import complexes, lowering, reading, simplifying
 from jdispatch.compiler.graph import Unsupported
 from jdispatch.foreign.numba import installation
+from jdispatch.foreign.numba.installation import xla_log_formula
 from jdispatch.primitive import avals
 from jdispatch.primitive.custom_call import CustomCall
 from jdispatch.primitive.sharding import partition
@@ -63,6 +64,18 @@ class Native:
     def __repr__(self) -> str:
         return self.label
 
+    def inexactness(self) -> str | None:
+        """Names a function or a sum of floats that is not rounded as XLA rounds it."""
+        for op in self.plan.program.main.walk():
+            dtype = op.result.dtype if op.results else None
+            if op.name in ("log", "log_plus_one") and dtype == np.float32:
+                is_exact = xla_log_formula() is not None
+            else:
+                is_exact = op.name in ("divide", "sqrt") or op.name not in costs.COSTLY
+            if not is_exact or (op.attributes.get("is_sum") and op.result.dtype.kind == "f"):
+                return f"its `{op.name}` of {dtype} is not XLA's, bit for bit"
+        return None
+
     def over_devices(self, *operands: Any) -> list[Any]:
         """The call on each device's part of the batch. `shards.obstacle` must have no objection."""
         bits = [_as_bits(operand) for operand in operands]
@@ -88,8 +101,10 @@ class Native:
 
             return handler.build(plan, self.width)
 
-        # The StableHLO is all that the code depends on, so no edit can leave it stale.
+        # The code depends only on the StableHLO and XLA's logarithm, so it can't go stale.
         text = self.module.operation.get_asm(enable_debug_info=False)
+        if "stablehlo.log" in text:
+            text += str(xla_log_formula())
         key = hashlib.sha256(f"{[x.shape for x in operands]}{text}".encode()).hexdigest()
         target = targets.target("compiled", key, self.label, build, ("compiler/**/*.py",))
         results = _result_types(plan, self.jaxpr)

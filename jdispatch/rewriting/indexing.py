@@ -91,7 +91,8 @@ def viewed(site: Site, early: bool) -> Value | None:
             if other.number is not None and repr(other.number) == repr(
                 other.dtype.type(_UNCHANGED_BY[name]).item()
             ):
-                return value
+                # A pattern may have an array where the program has two numbers.
+                return value if value.number is None else None
     return None
 
 

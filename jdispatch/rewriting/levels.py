@@ -11,7 +11,7 @@ from jdispatch.base import compat
 from jdispatch.primitive import carrier
 from jdispatch.primitive.carrier import Mark
 from jdispatch.primitive.target import Target
-from jdispatch.rewriting import gathers, patterns, regions, routing
+from jdispatch.rewriting import draws, gathers, patterns, regions, routing
 from jdispatch.rewriting.graph import Graph
 from jdispatch.rewriting.scope import Scope
 from jdispatch.rewriting.splicing import CHECKPOINTS, as_call, closed, flattened
@@ -76,6 +76,7 @@ class _Walk:
         plan = routing.Plan(Graph(flat, scope))
         patterns.add_patterns(plan)
         if not scope.early:
+            draws.add_draws(plan)
             routing.add_routes(plan)
         if plan:
             jaxpr = plan.apply() if scope.early else flattened(plan.apply(), self._mark)

@@ -109,18 +109,24 @@ class Plan:
         return Replacement(jaxpr, site, values)
 
     def offer(
-        self, *parts: Replacement, what: str = "", operands: Any = None, must_fold: bool = False
+        self,
+        *parts: Replacement,
+        what: str = "",
+        operands: Any = None,
+        must_fold: bool = False,
+        by: str = "",
     ) -> bool:
         """Takes replacements that belong together if they are worth having, and reports it.
 
         With `must_fold`, they are not if an operator would be called once for each index of a map.
+        `by` names them in the report if they call no operator.
         """
         scope, values = self.graph.scope, [value for part in parts for value in part.values]
         if self._replaced.intersection(values) or not all(part.can_be_placed for part in parts):
             return False
         is_taken, text = verdict(parts, scope, must_fold)
         if text and not scope.early:
-            scope.report([parts[0].site.eqn], is_taken, text, what, operands)
+            scope.report([parts[0].site.eqn], is_taken, by or text, what, operands)
         if is_taken:
             read = [value for part in parts for value in part.reads]
             self.spent |= self.needless(values, read)
@@ -206,13 +212,13 @@ def add_routes(plan: Plan) -> None:
         for route in routes.read(site.primitive):
             if site in plan.spent or site.eqn.effects or not route.runs_on(scope.target.platform):
                 continue
-            if (replacement := _routed(plan, site, route)) and plan.offer(replacement):
+            if (replacement := routed(plan, site, route)) and plan.offer(replacement):
                 break
             if replacement is None and not route.takes_site:
                 scope.report([site.eqn], False, f"the route at {route.origin.brief} declines it")
 
 
-def _routed(plan: Plan, site: Site, route: routes.Route) -> Replacement | None:
+def routed(plan: Plan, site: Site, route: routes.Route) -> Replacement | None:
     params = {**site.params, "site": site} if route.takes_site else site.params
     source = f"the route of `{site.primitive}` at {route.origin}"
     return plan.trace(site, lambda *operands: route.fn(*operands, **params), source)

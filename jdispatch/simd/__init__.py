@@ -3,6 +3,7 @@
 Every function also runs as plain Python, and Numba is imported only when a kernel is compiled.
 """
 
+from jdispatch.foreign.numba.installation import xla_log_formula
 from jdispatch.simd.arithmetic import (
     absolute,
     atan2,
@@ -26,6 +27,7 @@ from jdispatch.simd.arithmetic import (
     tanh,
     trailing_zeros,
     where,
+    xla_log,
 )
 from jdispatch.simd.horizontal import (
     all_lanes,
@@ -153,4 +155,6 @@ __all__ = [
     "transpose",
     "where",
     "write",
+    "xla_log",
+    "xla_log_formula",
 ]

@@ -81,6 +81,12 @@ atan2 = _of_floats("atan2", np.arctan2)
 
 
 @intrinsic
+def xla_log(x: Any, formula: int) -> Any:
+    """`log` of float32 lanes, compiled with XLA's roundings. `formula` is `xla_log_formula()`."""
+    return lanewise("xla_log", "f", np.log, x)
+
+
+@intrinsic
 def leading_zeros(integer: Any) -> int:
     """How many of the 64 bits of one integer are zero, from the top down to the first 1."""
     return 64 - (int(integer) % 2**64).bit_length()

@@ -1,3 +1,3 @@
 """The `random` namespace: the steps of `jax.random` that XLA is slow at on a CPU."""
 
-from . import gamma, threefry  # noqa: F401
+from . import gamma, poisson, shuffle, threefry  # noqa: F401

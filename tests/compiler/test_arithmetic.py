@@ -9,6 +9,8 @@ import pytest
 from compiling import assert_like_xla, by_xla, compiled
 from jax import lax
 
+import jdispatch as jd
+
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float32", "float64"]
 COMPARISONS = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge, lax.max, lax.min]
@@ -150,3 +152,22 @@ def test_long_sums_lose_no_more_digits_than_xla_s(axis):
     exact, (ours, _) = x.sum(axis, float), compiled(lambda x: x.sum(axis), x)
     allowed = max(abs(jnp.sum(x, axis) / exact - 1).max(), 2 * np.finfo("f").eps)
     assert abs(ours / exact - 1).max() <= allowed
+
+
+def test_float32_logarithms_are_xla_s_bit_for_bit():
+    spread = np.arange(0, 2**32, 100_003).astype(np.uint32).view(np.float32)
+    x = np.concatenate([spread, np.linspace(-1, 2, 30_001, dtype="f"), np.float32([0, np.inf])])
+
+    def fn(x):
+        return jnp.log(x), jnp.log1p(x), jax.lax.erf_inv(x)
+
+    expected = jax.jit(fn, compiler_options={"xla_backend_optimization_level": 3})(x)
+    np.testing.assert_array_equal(compiled(fn, x)[0], expected)
+
+
+def test_an_exact_kernel_is_passed_over_if_it_would_round_otherwise(ns):
+    op = jd.op(f"{ns}::fn(Float<n> x, bool grows) -> Float<n>")(lambda x, grows: x)
+    kernel = jd.compiled_kernel(lambda x, grows: jnp.exp(x) if grows else jnp.sqrt(x), exact=True)
+    op.register_kernel("cpu", name="exact")(kernel)
+    report = jd.explain(lambda x: (op(x, False), op(x, True)), jnp.ones(9))
+    assert [call.kernel for call in report.calls] == ["exact", "default"]

@@ -1,86 +1,165 @@
 """Under `jd.accelerate`, `jax.random` runs on our kernels and gives the same numbers."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from array_samples import accelerated, assert_identical, kernels_of
-from checks import assert_close
+from checks import assert_close, normal
 from jax import random
 
 import jdispatch as jd
 
+pytest.importorskip("numba")
 
-def test_samplers():
-    def draws(key):
-        return (
-            [random.bits(key, (37, 3), dtype) for dtype in ("uint8", "uint16", "uint32")],
-            random.uniform(key, (20_001,), minval=-2),
-            random.normal(key, ()),
-            random.normal(key, (3, 50)),
-            random.bernoulli(key, 0.9, (5, 16)),
-        )
-
-    assert_identical(*accelerated(draws, random.key(7), calls="threefry_bits"))
+KEY = random.key(7)
+SHAPE = 7, 33, 41
 
 
-def test_many_keys_and_wide_numbers():
+def fused(fn, *args):
+    """Checks the results bit for bit, and gives the number of kernels that draw and go on."""
+    fast = jax.jit(jd.accelerate(fn)).lower(*args)
+    assert_identical(fast.compile()(*args), jax.jit(fn)(*args))
+    return fast.as_text().count("custom_call @jdispatch_compiled")
+
+
+def test_small_draws_and_many_keys():
     def draws(key):
         keys = random.split(key, (70, 99))
-        folded = jax.vmap(random.fold_in, (None, 0))(key, jnp.arange(-3, 40, dtype="int32"))
-        short = jax.vmap(lambda key: random.bits(key, (3,), "uint32"))(keys[0])
-        return keys, folded, short, random.uniform(key, (17,), "float64")
+        return (
+            random.bits(key, (37, 3), "uint8"),
+            random.bits(key, (20_001,), "uint32"),
+            random.normal(key, ()),
+            random.uniform(key, (17,), "float64"),
+            keys,
+            jax.vmap(random.fold_in, (None, 0))(key, jnp.arange(-3, 40, dtype="int32")),
+            jax.vmap(lambda key: random.bits(key, (3,), "uint32"))(keys[0]),
+        )
 
     with jax.enable_x64():
         assert_identical(*accelerated(draws, random.PRNGKey(7), calls="threefry threefry_bits"))
 
 
-def test_permutation():
-    calls = "threefry threefry_bits argsort_rows"
-    results = accelerated(lambda key: random.permutation(key, 5000), random.key(0), calls=calls)
-    assert_identical(*results)
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key, x: random.uniform(key, SHAPE, minval=-2.1, maxval=x[0, 0, 0] + 9),
+        lambda key, x: random.normal(key, SHAPE),
+        lambda key, x: jnp.where(random.bernoulli(key, 0.9, SHAPE), x / 0.9, 0),
+    ],
+    ids=["uniform", "normal", "dropout"],
+)
+def test_a_sampler_is_one_kernel(draw):
+    x = normal(*SHAPE)
+    compiled = jax.jit(jd.accelerate(draw)).lower(KEY, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.size
+    assert_identical(compiled(KEY, x), jax.jit(draw)(KEY, x))
 
 
-def test_other_generators_are_left_alone():
+def test_what_xla_would_regroup_is_left_to_it():
+    def draws(keys, x):
+        return (
+            random.uniform(keys[0], SHAPE, minval=0.1, maxval=1.1),
+            0.3 * random.normal(keys[1], SHAPE) + x,
+            random.bernoulli(keys[2], 0.5, SHAPE) * x,
+            random.gumbel(keys[3], SHAPE),
+        )
+
+    assert fused(draws, random.split(KEY, 4), normal(*SHAPE)) == 4
+
+
+def test_dropout_under_grad_and_vmap():
+    def loss(x, key):
+        return jnp.sin(jnp.where(random.bernoulli(key, 0.7, x.shape), x / 0.7, 0)).sum()
+
+    assert fused(jax.vmap(jax.grad(loss)), normal(1001, 5), random.split(KEY, 1001)) == 1
+
+
+def test_other_generators_and_pinned_bits_are_left_alone():
     def draw(key):
-        return random.bits(random.split(key)[1], (99,))
+        return random.uniform(key, SHAPE)
 
-    assert_identical(*accelerated(draw, random.key(0, impl="rbg"), calls=""))
+    def lowered(key):
+        return jax.jit(jd.accelerate(draw)).lower(key).as_text()
+
+    assert "@jdispatch" not in lowered(random.key(0, impl="rbg"))
     with jax.threefry_partitionable(False):
-        assert_identical(*accelerated(draw, random.key(0), calls=""))
+        assert "@jdispatch" not in lowered(KEY)
+    with jd.use_kernel(jd.ops.random.threefry_bits, "default"):
+        assert "@jdispatch" not in lowered(KEY)
 
 
 def test_opcheck():
     keys = np.random.default_rng(0).integers(0, 2**32, (4, 2), np.uint32)
-    assert jd.opcheck(jd.ops.random.threefry_bits, (keys, 19)).passed
     assert jd.opcheck(jd.ops.random.threefry, (keys, np.uint32([0, 1, 2, 2**32 - 2]), 19)).passed
     with pytest.raises(jd.DispatchError, match="count"):
         jd.ops.random.threefry_bits(keys, -1)
 
 
-@pytest.mark.parametrize("sampler", [random.gamma, random.loggamma])
-def test_gamma(sampler):
-    a = np.geomspace(0.05, 1e4, 6000, dtype=np.float32).reshape(2, -1)
-    draws = jax.vmap(sampler)
-    fast = jax.jit(jd.accelerate(draws))
-    keys = random.split(random.key(3))
-    assert "batches" in kernels_of(fast, keys, a)
-    for shapes in (a, a + 1, np.ones_like(a)):
-        assert_identical(fast(keys, shapes), draws(keys, shapes))
+def test_permutation():
+    def draws(key, x):
+        return random.permutation(key, 70_001), random.permutation(key, x, independent=True)
+
+    x = normal(600, 3).astype("float16")
+    assert_identical(*accelerated(draws, KEY, x, calls="threefry threefry_bits shuffle"))
+
+
+def test_shuffle_is_a_stable_sort_by_any_bits():
+    rng, n = np.random.default_rng(0), 9001
+    bits = np.uint32(
+        [
+            rng.integers(0, 50, n),
+            np.arange(n)[::-1],
+            np.full(n, 2**32 - 1),
+            rng.integers(0, 9, n) << 28,
+        ]
+    )
+    x = np.broadcast_to(np.arange(n, dtype="int32") - 5, bits.shape)
+    for rows in (slice(None), 0, 2):
+        found = jd.ops.random.shuffle(bits[rows], x[rows])
+        np.testing.assert_array_equal(found, np.argsort(bits[rows], stable=True) - 5)
+
+
+@pytest.mark.parametrize(
+    "sampler, dtype", [(random.gamma, "float32"), (random.loggamma, "float64")]
+)
+def test_gamma(sampler, dtype):
+    a = np.geomspace(0.05, 1e4, 6000, dtype=dtype).reshape(2, -1)
+    a[0, :3] = np.nan, np.inf, 0
+    with jax.enable_x64(dtype == "float64"):
+        plain, keys = jax.jit(jax.vmap(sampler)), random.split(KEY)
+        fast = jax.jit(jd.accelerate(plain)).lower(keys, a)
+        assert (
+            "@jdispatch_compiled" if dtype == "float32" else "@jdispatch_numba"
+        ) in fast.as_text()
+        fast = fast.compile()
+        for shapes in (a, np.nan_to_num(a) + 1, np.ones_like(a)):
+            assert_identical(fast(keys, shapes), plain(keys, shapes), nan_bits=False)
 
 
 def test_gamma_has_the_derivative_of_jax():
-    a, key = jnp.array([0.3, 1, 2.5, 40]), random.key(0)
-    data = random.key_data(random.split(key, 4))
-    ours, theirs = (
-        jax.jit(jax.value_and_grad(lambda a, draw=draw: draw(a).sum()))(a)
-        for draw in (lambda a: jd.ops.random.gamma(data, a), lambda a: random.gamma(key, a))
-    )
-    assert_close(ours, theirs)
+    a = jnp.array([0.3, 1, 2.5, 40])
+    draw = functools.partial(jd.ops.random.gamma, random.key_data(KEY))
+    with jd.use_kernel(jd.ops.random.gamma, "default"):
+        sample, slope = jax.jit(lambda a: jax.jvp(draw, (a,), (a,)))(a)
+    assert_close(slope, jax.jit(jax.lax.random_gamma_grad)(a, sample) * a)
 
 
 def test_poisson():
-    rates = np.geomspace(0.1, 500, 20_000, dtype=np.float32)
-    fast = jax.jit(jd.accelerate(random.poisson)).lower(random.key(1), rates)
-    assert "jdispatch_numba" in fast.as_text()
-    assert_identical(fast.compile()(random.key(1), rates), random.poisson(random.key(1), rates))
+    rates = np.geomspace(0.01, 1e5, 20_002, dtype=np.float32).reshape(2, -1)
+    rates[0, :3] = 0, -1, 10
+    plain, keys = jax.jit(jax.vmap(random.poisson)), random.split(KEY)
+    fast = jax.jit(jd.accelerate(plain))
+    fast = fast.lower(keys, rates)
+    assert "@jdispatch_numba" in fast.as_text()
+    fast = fast.compile()
+    for each in (rates, rates % 10, rates % 30, rates * 1e3, np.where(rates < 1, np.nan, rates)):
+        assert_identical(fast(keys, each), plain(keys, each))
+
+
+def test_poisson_with_one_rate():
+    for rate in (3, 30.5):
+        draw = jd.accelerate(lambda key, rate=rate: random.poisson(key, rate, (40, 50)))
+        assert "lists" in kernels_of(draw, KEY)

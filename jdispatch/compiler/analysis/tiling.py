@@ -17,6 +17,8 @@ from jdispatch.compiler.graph import Block, Program, Value, needed
 
 _MOST_AXES = 4
 _MOST_CHUNKS = 64
+# Each of the rounds of a hash waits for the last, so it takes this many vectors to fill the time.
+_ROUNDS, _INTERLEAVED = 20, 4
 # Each chunk keeps its own totals, and adding them up must stay a small part of the work.
 _STEPS_A_SUMMED_ELEMENT = 100
 
@@ -69,6 +71,11 @@ class Plan:
     epilogue: Block
     """The other results, from the parameters and the finished sums."""
 
+    def interleaves(self, width: int) -> bool:
+        """Whether it hashes several vectors side by side, each of which must keep pace."""
+        sizes = (x.size * (self.cut.lanes if x.varies else 1) for x in _hashed(self.tile))
+        return max(sizes, default=0) == _INTERLEAVED * width
+
     @property
     def totals(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of the array that holds each chunk's total, for each sum."""
@@ -84,6 +91,9 @@ def plan(program: Program, width: int, finest: bool = False) -> Plan:
     The shapes in `program` become a tile's.
     """
     estimates = [(cut, costs.estimate(program, cut, width)) for cut in _cuts(program, width)]
+    if not any(op.name == "while" for op in program.main.walk()):
+        # The estimates count instructions, and not the time that a hash waits for them.
+        estimates = [x for x in estimates if x[0].lanes == _INTERLEAVED * width] or estimates
     cut, estimate = min(estimates, key=lambda x: (-x[0].items * finest, x[1].time))
     main, division = program.main, cut.division
     shapes = {value: value.shape for value in (*main.parameters, *program.tables, *main.results)}
@@ -127,6 +137,7 @@ def _cuts(program: Program, width: int) -> Iterator[Cut]:
     assert whole is not None
     yield Cut((), 1, whole)
     found = batch_axes.find(program)[:_MOST_AXES]
+    hashes = _hashed(program.main)
     for number in range(1, 2 ** len(found)):
         chosen = [axis for bit, axis in enumerate(found) if number >> bit & 1]
         if (division := sums.divide(program, chosen)) is None:
@@ -138,6 +149,17 @@ def _cuts(program: Program, width: int) -> Iterator[Cut]:
             # Two vectors at a time hide each other's latency.
             for lanes in {min(axis.size, width), min(axis.size, 2 * width)}:
                 yield Cut(order, lanes, division)
+            cut = Cut(order, _INTERLEAVED * width, division)
+            if axis.size >= cut.lanes and any(
+                cut.varies(x) and max(cut.shape(x)) == 1 for x in hashes
+            ):
+                yield cut
+
+
+def _hashed(block: Block) -> list[Value]:
+    """The states of its random generators."""
+    found = [op.result for op in block.walk() if op.name == "xor" and op.result.dtype == np.uint32]
+    return found if len(found) >= _ROUNDS else []
 
 
 def _in_memory_order(program: Program, axes: Sequence[BatchAxis]) -> list[BatchAxis]:

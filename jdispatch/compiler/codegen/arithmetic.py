@@ -12,6 +12,7 @@ from jdispatch.compiler.analysis.costs import COSTLY
 from jdispatch.compiler.codegen.code import Code, constant, scalar_type
 from jdispatch.compiler.graph import Block, Op, Unsupported
 from jdispatch.foreign.llvm import math as elementary
+from jdispatch.foreign.llvm.math import xla
 from jdispatch.foreign.llvm.math.values import Value, suffix, where
 
 Columns = Sequence[Sequence[Any]]
@@ -72,6 +73,11 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 def _elementary(function: Callable[..., Any]) -> Callable[..., Value]:
     return lambda x, *rest: x.new(function(x.builder, x.ir, *(y.ir for y in rest)))
+
+
+def _logarithm(name: str, x: Value) -> Value:
+    formula = xla.formula() if x.info.bits == 32 else None
+    return _elementary(getattr(xla, name)(formula) if formula else getattr(elementary, name))(x)
 
 
 def _compare(relation: str, kind: str, x: Value, y: Value) -> Value:
@@ -170,8 +176,8 @@ _FLOATS: dict[str, Callable[..., Value]] = {
     "cosine": _elementary(elementary.cos),
     "exponential": _elementary(elementary.exp),
     "exponential_minus_one": _elementary(elementary.expm1),
-    "log": _elementary(elementary.log),
-    "log_plus_one": _elementary(elementary.log1p),
+    "log": functools.partial(_logarithm, "log"),
+    "log_plus_one": functools.partial(_logarithm, "log1p"),
     "power": _elementary(elementary.pow),
     "sine": _elementary(elementary.sin),
     "tanh": _elementary(elementary.tanh),

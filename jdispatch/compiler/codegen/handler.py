@@ -1,10 +1,11 @@
 """The FFI handler for a plan: it runs the tiles on XLA's threads, and then adds up their sums."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -60,7 +61,21 @@ def build(plan: Plan, width: int) -> loader.MachineCode:
         with b.if_then(b.test(error, "!="), likely=False):
             b.ret(error)
     b.ret(b.call(finish, [frame, word(0)]))
-    return loader.MachineCode.of(_optimized(module))
+    with _in_written_order() if plan.interleaves(width) else contextlib.nullcontext():
+        return loader.MachineCode.of(_optimized(module))
+
+
+@contextlib.contextmanager
+def _in_written_order() -> Iterator[None]:
+    """To save registers, LLVM would finish one vector before it starts the next.
+
+    It has this option only for the whole process. No result of any other code depends on it.
+    """
+    llvm.set_option("jdispatch", "--enable-misched=false")
+    try:
+        yield
+    finally:
+        llvm.set_option("jdispatch", "--enable-misched=true")
 
 
 def _define(

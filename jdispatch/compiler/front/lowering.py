@@ -6,6 +6,7 @@ rules here take over.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -72,11 +73,22 @@ def _mapped_while(
     return lax.while_loop(lambda state: _any_p.bind(*state[0]), step, (test(*start), start))[1]
 
 
+def _counters(*, shape: tuple[int, ...], **_: Any) -> list[Any]:
+    """The high and the low word of each element's number. JAX counts in 64 bits, which is slow."""
+    dtype = np.uint32 if math.prod(shape) < 2**32 else np.uint64
+    with jax.enable_x64():
+        number = lax.full(shape, 0, dtype)
+        for axis in range(len(shape)):
+            number += lax.broadcasted_iota(dtype, shape, axis) * dtype(math.prod(shape[axis + 1 :]))
+        return [(number >> 32).astype(np.uint32), number.astype(np.uint32)]
+
+
 @functools.cache
 def _rules() -> dict[Primitive, Callable[..., Any]]:
     stablehlo.register_stablehlo_passes()
     known = compat.lowered_primitives()
     rules = {lax.while_p: _while, known["empty2"]: _marker("empty")}
+    rules[known["iota_2x32_shape"]] = mlir.lower_fun(_counters)
     rules |= {known[n]: compat.general_lowering(known[n]) for n in known.keys() & _GENERAL}
     for name, body in bodies.BY_PRIMITIVE.items():
         rules[known[name]] = mlir.lower_fun(body, known[name].multiple_results)

@@ -69,3 +69,12 @@ def is_disabled() -> bool:
     config = sys.modules.get("numba.core.config")
     in_environment = os.environ.get("NUMBA_DISABLE_JIT", "0").strip() not in ("", "0")
     return in_environment or bool(getattr(config, "DISABLE_JIT", False))
+
+
+def xla_log_formula() -> int | None:
+    """A number for XLA's float32 logarithm, if machine code can match it bit for bit."""
+    if llvm_problem():
+        return None
+    from jdispatch.foreign.llvm.math import xla
+
+    return xla.formula()

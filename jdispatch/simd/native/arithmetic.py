@@ -6,15 +6,18 @@ from typing import Any
 from numba import types
 
 from jdispatch.foreign.llvm import math
+from jdispatch.foreign.llvm.math import xla
 from jdispatch.foreign.llvm.math.values import Value, suffix
 from jdispatch.simd.native.base import (
     Vector,
     brought,
     call,
     common,
+    constant,
     mask_for,
     numpy_dtype,
     over,
+    refuse,
     vector_of,
     zeros_count,
 )
@@ -97,6 +100,13 @@ sqrt, floor, ceil, rint = map(_unary, ["sqrt", "floor", "ceil", "rint"])
 exp, expm1, log, log1p = map(_unary, ["exp", "expm1", "log", "log1p"])
 tanh, sin, cos, erf = map(_unary, ["tanh", "sin", "cos", "erf"])
 copysign, pow, atan2 = map(_binary, ["copysign", "pow", "atan2"])
+
+
+def xla_log(typing: Any, x: Any, formula: Any) -> Any:
+    if numpy_dtype(vector_of("xla_log", "f", x)) != "float32":
+        refuse(f"`xla_log` takes float32, not {x}")
+    emit = xla.log(constant(formula, "formula"))
+    return x(x, formula), lambda _, builder, __, values: emit(builder, values[0])
 
 
 def leading_zeros(typing: Any, integer: Any) -> Any:

@@ -9,6 +9,8 @@ from jdispatch import simd
 from jdispatch.simd import LANES, load, splat
 
 Array = np.ndarray
+WIDE = 2 * LANES
+"""Each round waits for the last, so it takes this many lanes to keep a processor busy."""
 _PARITY = 0x1BD11BDA
 _EVEN, _ODD = (13, 15, 26, 6), (17, 29, 16, 24)
 _INTERLEAVED = tuple(lane + word * LANES for lane in range(LANES) for word in (0, 1))
@@ -30,7 +32,7 @@ def _rounds(x: Any, y: Any, turns: tuple[int, ...]) -> tuple[Any, Any]:
 
 
 @jd.numba_helper(inline=True)
-def _hash(a: Any, b: Any, counters: Any) -> tuple[Any, Any]:
+def hashed(a: Any, b: Any, counters: Any) -> tuple[Any, Any]:
     c = a ^ b ^ _PARITY
     x, y = _rounds(a, counters + b, _EVEN)
     x, y = _rounds(x + b, y + (c + 1), _ODD)
@@ -58,7 +60,7 @@ def _fill(task: int, n_tasks: int, key: Array, start: Array | None, count: int, 
                 mixed[2 * LANES + i] = column + _start(start, row) & 0xFFFFFFFF
                 row, column = (row, column + 1) if column + 1 < count else (row + 1, 0)
             a, b, counters = load(mixed, 0), load(mixed, LANES), load(mixed, 2 * LANES)
-        x, y = _hash(a, b, counters)
+        x, y = hashed(a, b, counters)
         if start is None:
             simd.store_first(out, at, size - at, x ^ y)
         else:

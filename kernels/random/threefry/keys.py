@@ -1,6 +1,7 @@
 """Keys that give the numbers of JAX's default ones, by calling the operators."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +17,22 @@ THREEFRY = "threefry2x32"
 def is_threefry(keys: Any) -> bool:
     """Whether the keys draw their numbers as the operators do, which is JAX's default."""
     return bool(keys.dtype == jax.random.key_dtype(THREEFRY) and jax.threefry_partitionable.value)
+
+
+def are_default(options: dict[str, Any]) -> bool:
+    """An option of a newer JAX, such as an order, may change which number goes where."""
+    return all(value is None for value in options.values())
+
+
+def plain_keys(data: Array) -> Array:
+    return jax.random.wrap_key_data(data, impl=THREEFRY)
+
+
+def for_each_key(sampler: Callable[[Array, Array], Array], data: Array, rows: Array) -> Array:
+    """`sampler(key, row)` over the batch axes."""
+    for _ in data.shape[:-1]:
+        sampler = jax.vmap(sampler)
+    return sampler(plain_keys(data), rows)
 
 
 def split(data: Array, shape: tuple[int, ...]) -> Array:

@@ -1,0 +1,3 @@
+"""`random::poisson`."""
+
+from . import definition  # noqa: F401

@@ -1,0 +1,3 @@
+"""`random::shuffle`."""
+
+from . import definition  # noqa: F401
