@@ -152,7 +152,9 @@ def _convolver(lanewise: bool) -> Kernel:
         first, piece, by_filter = begin, ZERO, (p.filters, ZERO + 1)
         while first < end and piece < slices:
             low, high = share(piece, slices, p.depth)
-            last, terms = min(first + held, end), p.taps * (high - low)
+            # Nothing has fetched the first weights, so those are few.
+            last = first + (max(held // 4, 1) if first == begin and end - begin > held else held)
+            last, terms = min(last, end), p.taps * (high - low)
             size, affine = (terms + 4) * PANEL, ending[0][: len(ending[0]) * (high == p.depth)]
             for unit in range(first, last):
                 group, lane = unit // p.panels, unit % p.panels * PANEL

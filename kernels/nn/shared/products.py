@@ -120,6 +120,15 @@ def _is_due(ending: Any) -> bool:
     return len(ending[0]) > 0
 
 
+@jd.numba_helper(inline=True, borrows=True)
+def _fetch_rows(out: Any, residual: np.ndarray, rows: Any) -> None:
+    """Fetches what a tile needs after its sums."""
+    for _, target in rows:
+        prefetch(out[0], out[1] + target)
+        if len(residual):
+            prefetch(residual, out[1] + target)
+
+
 def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
     kind = lanewise, is_flat
     wide, narrow = tile_of(PANEL, *kind), tile_of(NARROW, *kind)
@@ -162,6 +171,8 @@ def _multiplier(lanewise: bool, is_flat: bool) -> Callable[..., int]:
                     own = count, stop - i <= SHORT, adds, at + b[3] - 4 * PANEL if is_due else -1
                     if lanewise and not add and runs is not None and n_runs:
                         _fetch_next(arrays[0], left, rows, runs[np.uint64(n_runs - 1), 0])
+                    if not lanewise and ending is not None:
+                        _fetch_rows(arrays[0], ending[1], rows)
                     if is_single and count >= PANEL:
                         line, done = _lines(ahead, done, terms)
                         wide(arrays, rows, runs, terms, own, ending, ahead, line)
