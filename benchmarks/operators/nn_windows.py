@@ -136,6 +136,8 @@ def cases() -> Iterator[Case]:
     yield _convolution("conv grouped", medium, (2, 28, 28, 128), 3, 128, groups=8)
     yield _convolution("conv depthwise 1-D", medium, (8, 256, 512), 5, 256, 1, 256, True)
     yield _convolution("conv 3-D", medium, (2, 20, 20, 20, 16), 3, 16)
+    yield _convolution("conv 1 x 1", medium, (16, 24, 24, 32), 1, 192)
+    yield _convolution("conv of one channel", medium, (32, 28, 28, 1), 3, 32)
     yield _transposed(medium, (8, 16, 16, 64), 32)
     yield _in_a_loop(medium, (4, 16, 16, 32))
     yield from map(_image_filter, (small, medium, large), (64, 512, 1280))

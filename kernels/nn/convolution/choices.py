@@ -36,11 +36,18 @@ def suits_tiles(c: Convolution) -> bool:
     return fits_tiles(c) and bool(c.products >= _LEAST_PRODUCTS // (8 if c.is_lanewise else 1))
 
 
+def has_few_filters(c: Convolution) -> bool:
+    """Whether the channels fill a vector far better than the filters do."""
+    return bool(c.groups == 1 and c.filters <= 4 and c.channels >= LANES)
+
+
 def suits_strips(c: Convolution) -> bool:
     w = c.window
     is_dense = {w.stride[2], w.dilation[2], *w.input_dilation} == {1} and w.size[2] in STRIP_WIDTHS
-    fills_lanes = c.is_lanewise and not c.channels_first and c.channels >= LANES
-    return bool(is_dense and fills_lanes and suits_tiles(c))
+    is_depthwise = c.is_lanewise and not c.channels_first and c.channels >= LANES
+    # The channels are added up one vector after the other, so they must not be too many.
+    is_summed = has_few_filters(c) and c.channels % LANES == 0 and c.channels <= 1024
+    return bool(is_dense and (is_depthwise or is_summed) and suits_tiles(c))
 
 
 def suits_planes(c: Convolution) -> bool:
@@ -72,7 +79,8 @@ def suits_winograd(c: Convolution) -> bool:
     w, inner = c.window, c.filters // c.groups
     is_plain = all(sorted(three)[1] == 1 for three in zip(w.stride, w.dilation, w.input_dilation))
     has_taps = all(size >= apart for size, apart in zip(w.size, w.input_dilation))
-    if not (is_plain and has_taps and w.taps <= 256 and c.depth >= LANES and suits_tiles(c)):
+    is_wide = c.depth >= LANES and inner > 4 and w.taps <= 256
+    if not (is_plain and has_taps and is_wide and suits_tiles(c)):
         return False
     # Costs count in multiplications. Each number that is mixed or folded costs a few.
     work, terms = _winograd_terms(w)
@@ -90,7 +98,9 @@ def method_of(kernel: str, c: Convolution) -> str:
     """The one of `cpu.METHODS` that a forward kernel is compiled with."""
     if kernel == "tiles":
         return "lanewise" if c.is_lanewise else "dense"
-    return f"strips of {c.window.size[2]}" if kernel == "strips" else kernel
+    if kernel == "strips":
+        return f"{'' if c.is_lanewise else 'summed '}strips of {c.window.size[2]}"
+    return kernel
 
 
 def _power_of_two(count: int) -> int:

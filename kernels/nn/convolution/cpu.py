@@ -15,7 +15,8 @@ METHODS: dict[str, Callable[..., None]] = {
     "dense": cpu_direct.convolve_dense,
     "lanewise": cpu_direct.convolve_lanes,
     "planes": cpu_planes.convolve,
-    **{f"strips of {taps}": cpu_strips.convolver(taps) for taps in STRIP_WIDTHS},
+    **{f"strips of {taps}": cpu_strips.convolver(taps, True) for taps in STRIP_WIDTHS},
+    **{f"summed strips of {taps}": cpu_strips.convolver(taps, False) for taps in STRIP_WIDTHS},
     "winograd": cpu_winograd.convolve,
 }
 

@@ -44,6 +44,8 @@ _SHARES = np.array([
     [(1, 0, 0), (0, 0, 1), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5)],
 ], np.float32)  # fmt: skip
 MOST_TAPS = np.int64(3)
+# Over all three axes, a term mixes so many taps at most, and a tap goes into so many terms.
+MIXED = 27
 
 
 class Phase(NamedTuple):
@@ -115,7 +117,7 @@ def list_terms(p: Phase) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each term its sum and the number of its taps; those taps; and their shares in it."""
     never_inline()
     terms = np.empty((p.terms, 2), np.int64)
-    taps, shares = np.empty((p.terms, 27), np.int64), np.empty((p.terms, 27), np.float32)
+    taps, shares = np.empty((p.terms, MIXED), np.int64), np.empty((p.terms, MIXED), np.float32)
     for term in range(p.terms):
         rest, total, pitch, count = term, 0, 1, 1
         taps[term, 0], shares[term, 0] = 0, 1

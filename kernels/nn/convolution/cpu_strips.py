@@ -1,7 +1,8 @@
-"""Depthwise convolution of channels-last images, on strips of eight results in a row.
+"""Convolution of channels-last images whose lanes are channels, on strips of eight results.
 
-Lanes are channels. Along a row the window has no stride and no dilation, so each pixel is loaded
-once for all the taps of that row. Their number is a constant of the code.
+That suits a depthwise one, and one with too few filters to fill a vector, which adds up the lanes.
+Along a row the window has no stride and no dilation, so each pixel is loaded once for all the taps
+of that row. Their number is a constant of the code.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from jdispatch.simd import (
     prefetch,
     share,
     splat,
+    store,
+    sum_lanes,
     transpose,
 )
 
@@ -87,27 +90,27 @@ def _put(target: Any, i: int, y: Any, ending: Any) -> None:
 
 
 @jd.numba_helper(inline=True, borrows=True)
-def _convolve_row(
-    arrays: Any, places: Any, sizes: Any, rows: Any, results: Any, ending: Any
-) -> None:
-    """`places` is where the image starts, where the row of results does, and what to fetch."""
-    (x, weights, out), (origin, to, reading), (result, stop) = arrays, places, results
-    (channels, width, taps, before), channel = sizes, ZERO
+def _strip_at(source: Any, factors: Any, rows: np.ndarray, result: int, channel: int) -> Any:
+    """The sums of a vector of channels, for the strip from `result` on."""
+    (x, origin, width, channels, before), (weights, first, taps) = source, factors
+    column = result - before
+    arrays = x, origin + column * channels + channel, weights, first + channel, channels
+    if column >= 0 and column + STRIP - 1 + taps <= width:  # This copy needs no tests.
+        return _sum_strip(arrays, rows, taps, ZERO, STRIP - 1 + taps)
+    return _sum_strip(arrays, rows, taps, -column, width - column)
+
+
+@jd.numba_helper(inline=True, borrows=True)
+def _depthwise_row(target: Any, source: Any, factors: Any, rows: Any, ending: Any) -> None:
+    (out, to, result, stop, _), (offsets, reading, _) = target, rows
+    channels, channel = source[3], ZERO
     writing = to + (result + 2 * STRIP) * channels
     while result < stop:
         for line in range(0, STRIP * NARROW, LANES):
-            prefetch(x, reading + line)
+            prefetch(source[0], reading + line)
             prefetch(out, writing + line)
-        reading, writing, column = (
-            reading + STRIP * NARROW,
-            writing + STRIP * NARROW,
-            result - before,
-        )
-        own = x, origin + column * channels + channel, weights, channel, channels
-        if column >= 0 and column + STRIP - 1 + taps <= width:  # This copy needs no tests.
-            s = _sum_strip(own, rows, taps, ZERO, STRIP - 1 + taps)
-        else:
-            s = _sum_strip(own, rows, taps, -column, width - column)
+        reading, writing = reading + STRIP * NARROW, writing + STRIP * NARROW
+        s = _strip_at(source, (factors[0], ZERO, factors[1]), offsets, result, channel)
         strip = out, to + result * channels + channel, channels, stop - result, channel
         _put(strip, ZERO, s[0], ending)
         _put(strip, ZERO + 1, s[1], ending)
@@ -121,6 +124,28 @@ def _convolve_row(
             channel, result = ZERO, result + STRIP
         else:  # The last vector overlaps the one before.
             channel = min(channel + NARROW, channels - NARROW)
+
+
+@jd.numba_helper(inline=True, borrows=True)
+def _summing_row(target: Any, source: Any, factors: Any, rows: Any, ending: Any) -> None:
+    """The channels fill whole vectors."""
+    (out, to, result, stop, filters), (offsets, reading, totals) = target, rows
+    (weights, taps), filter = factors, ZERO
+    while result < stop:
+        own, channel = (weights, len(weights) // filters * filter, taps), ZERO
+        while channel < source[3]:
+            for line in range(0, STRIP * NARROW * (not filter), LANES):
+                prefetch(source[0], reading + line)
+            reading += STRIP * NARROW * (not filter)
+            s = _strip_at(source, own, offsets, result, channel)
+            for i in range(STRIP):
+                at = i * NARROW
+                store(totals, at, s[i] + load(totals, at, NARROW) if channel else s[i])
+            channel += NARROW
+        for i in range(min(stop - result, STRIP)):
+            y = splat(out, sum_lanes(load(totals, i * NARROW, NARROW)), 1)
+            finish_at(out, to + (result + i) * filters + filter, 1, y, ending, filter)
+        result, filter = (result + STRIP, ZERO) if filter + 1 == filters else (result, filter + 1)
 
 
 @jd.numba_helper(borrows=True)
@@ -140,8 +165,9 @@ def _list_rows(offsets: np.ndarray, shape: Any, settings: Settings, plane: int, 
     return last
 
 
-def convolver(taps: int) -> Callable[..., None]:
+def convolver(taps: int, is_depthwise: bool) -> Callable[..., None]:
     """For windows of so many columns."""
+    convolve_row = _depthwise_row if is_depthwise else _summing_row
 
     @jd.numba_helper
     def convolve(
@@ -149,12 +175,18 @@ def convolver(taps: int) -> Callable[..., None]:
         settings: Settings, layout: tuple[int, bool, bool], ending: Any,
     ) -> None:  # fmt: skip
         """Takes the arguments of `cpu_direct`'s functions. There are `NARROW` channels or more."""
-        size, shape, (images, planes, height, width, channels) = settings[0], shapes[0], shapes[1]
-        factors, count = aligned_empty(len(weights), out), len(weights) // channels
+        size, shape, (images, planes, height, width, filters) = settings[0], shapes[0], shapes[1]
+        channels, count = shape[4], size[0] * size[1] * size[2]
+        factors, totals = aligned_empty(len(weights), out), aligned_empty(STRIP * NARROW, out)
+        # They are put in the order of filters, taps and channels.
         if layout[2]:
-            transpose((factors, ZERO, channels), (weights, ZERO, count), channels, count)
-        else:
+            for at in range(0, len(weights), count * channels):
+                transpose((factors, at, channels), (weights, at, count), channels, count)
+        elif is_depthwise:
             copy_numbers(factors, ZERO, weights, ZERO, len(weights))
+        else:
+            count *= channels
+            transpose((factors, ZERO, count), (weights, ZERO, filters), count, filters)
         offsets, parts = np.empty((size[0] * size[1] + 1, 2), np.int64), -(-width // PART)
         for unit in range(*share(task, n_tasks, images * planes * height * parts)):
             line, part = divmod(unit, parts)
@@ -164,10 +196,10 @@ def convolver(taps: int) -> Callable[..., None]:
             # What follows in the window's last row is fetched meanwhile.
             reading = origin + _list_rows(offsets, shape, settings, plane, row)
             reading += (first + 2 * STRIP) * channels
-            _convolve_row(
-                (x, factors, out), (origin, line * width * channels, reading),
-                (channels, shape[3], np.int64(taps), settings[2][4]), offsets,
-                (first, min(first + PART, width)), ending,
+            convolve_row(
+                (out, line * width * filters, first, min(first + PART, width), filters),
+                (x, origin, shape[3], channels, settings[2][4]), (factors, np.int64(taps)),
+                (offsets, reading, totals), ending,
             )  # fmt: skip
 
     return convolve

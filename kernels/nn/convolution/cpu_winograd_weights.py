@@ -27,6 +27,7 @@ from jdispatch.simd import (
 from ..shared.products import LONGEST, ZERO, Shape, multiply
 from ..shared.tile import PANEL
 from .cpu_blocks import (
+    MIXED,
     MOST_TAPS,
     SIDE,
     SUMS,
@@ -44,8 +45,6 @@ from .cpu_winograd import held_filters, plan_runs
 
 # A run has so many blocks at least, for each time that the terms' matrices are read and written.
 LEAST_RUN = np.int64(64)
-# The taps of so many filters are added up at a time.
-STRIP = 4 * LANES
 
 
 @jd.numba_helper(inline=True, borrows=True)
@@ -96,31 +95,38 @@ def _spread(axes: np.ndarray, out: Any, grad: np.ndarray, blocks: Any, filters: 
     _unfold(sums, ZERO, plane_step, axes[0, SUMS])
 
 
+@jd.numba_helper
+def _by_tap(listed: Any, n_taps: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each tap the terms that it has a share in, and then their number; and those shares."""
+    terms, taps, shares = listed
+    own, parts = np.empty((n_taps, MIXED + 1), np.int64), np.empty((n_taps, MIXED), np.float32)
+    for tap in range(n_taps):
+        own[tap, MIXED] = 0
+    term = i = 0
+    while term < len(terms):
+        tap = taps[term, i]
+        found = own[tap, MIXED]
+        own[tap, found], parts[tap, found], own[tap, MIXED] = term, shares[term, i], found + 1
+        term, i = (term + 1, 0) if i + 1 == terms[term, 1] else (term, i + 1)
+    return own, parts
+
+
 @jd.numba_helper(borrows=True)
-def _add_to_taps(
-    dweight: np.ndarray, sizes: Any, source: Any, filters: Any, listed: Any, scratch: np.ndarray
-) -> bool:
+def _add_to_taps(dweight: np.ndarray, sizes: Any, source: Any, filters: Any, by_tap: Any) -> bool:
     """Whether all is finite. `source` has the matrices, and the steps between them and rows."""
     never_inline()
     (n_taps, channels, total), (matrices, step, pitch), (first, width) = sizes[:3], source, filters
-    (terms, taps, shares), flaw, channel, lane = listed, splat(dweight, 0), ZERO, ZERO
-    while channel < channels:
+    (terms, shares), flaw = by_tap, splat(dweight, 0)
+    for channel in range(channels):
         for tap in range(n_taps):
-            store(scratch, tap * STRIP, splat(scratch, 0, STRIP))
-        for term in range(len(terms)):
-            y, i = load(matrices, term * step + channel * pitch + lane, STRIP), 0
-            while i < terms[term, 1]:
-                at = taps[term, i] * STRIP
-                store(scratch, at, fma(y, shares[term, i], load(scratch, at, STRIP)))
-                i += 1
-        for at in range(0, n_taps * STRIP, LANES):
-            to = (at // STRIP * channels + channel) * total + first + lane + at % STRIP
-            count = width - lane - at % STRIP
-            if count > 0:
-                part = load_first(scratch, at, count, 0)
-                flaw = fma(part, 0, flaw)
-                store_first(dweight, to, count, part + load_first(dweight, to, count, 0))
-        channel, lane = (channel, lane + STRIP) if lane + STRIP < width else (channel + 1, ZERO)
+            to, lane = (tap * channels + channel) * total + first, ZERO
+            while lane < width and terms[tap, MIXED]:
+                y, count, i = splat(dweight, 0), width - lane, 0
+                while i < terms[tap, MIXED]:
+                    at = terms[tap, i] * step + channel * pitch + lane
+                    y, i = fma(load_first(matrices, at, count, 0), shares[tap, i], y), i + 1
+                store_first(dweight, to + lane, count, y + load_first(dweight, to + lane, count, 0))
+                flaw, lane = fma(y, 0, flaw), lane + LANES
     return not any_lane(flaw != 0)
 
 
@@ -135,8 +141,8 @@ def _sum_phase(p: Phase, arrays: Any, sizes: Any, blocks: Any, panels: Any) -> b
     pitch, wide = depth + LANES * (depth % 64 == 0), held * PANEL
     steps = most * pitch | LANES, most * wide | LANES, depth * wide | LANES
     mixed, sums = aligned_empty(p.terms * steps[0], out), aligned_empty(p.sums * steps[1], out)
-    matrices = aligned_empty(p.terms * steps[2] + STRIP, out)
-    scratch = aligned_empty(max(scratch_size(p, most, depth), STRIP * taps), out)
+    matrices = aligned_empty(p.terms * steps[2], out)
+    scratch, by_tap = aligned_empty(scratch_size(p, most, depth), out), _by_tap(listed, taps)
     unit, is_finite, mixed_group = panels[0], True, -1
     while unit < panels[1]:
         group, count, own = held_filters(unit, panels[1], held, inner)
@@ -153,7 +159,7 @@ def _sum_phase(p: Phase, arrays: Any, sizes: Any, blocks: Any, panels: Any) -> b
                     (sums, listed[0][term, 0] * steps[1], PANEL, most * PANEL), None, None, shape,
                     first > start, None, None,
                 )  # fmt: skip
-        is_finite &= _add_to_taps(out, sizes, (matrices, steps[2], wide), own, listed, scratch)
+        is_finite &= _add_to_taps(out, sizes, (matrices, steps[2], wide), own, by_tap)
         unit += count
     return is_finite
 

@@ -158,6 +158,13 @@ def _rearranged_backward(grad: Array, input: Array, *settings: Any) -> Array:
     return weight_backward(grad, input, c.window.size, *c.settings).astype(dtype)
 
 
+def _exchanged_backward(grad: Array, input: Array, *settings: Any) -> Array:
+    """The weight gradient of the transposed convolution, whose lanes are this one's channels."""
+    c = _summed(grad, input, *settings)
+    dweight = weight_backward(input, grad, c.window.size, *c.transposed().settings)
+    return lax.rev(dweight.swapaxes(3, 4), (0, 1, 2))
+
+
 def _register(op: Any, describe: Callable[..., Convolution], kernels: dict[str, Any]) -> None:
     """`kernels` has a condition and a kernel for each name. Later ones are preferred."""
     for name, (when, kernel) in kernels.items():
@@ -228,6 +235,7 @@ _register(weight_backward, _summed, {
     "rearranged": (_needs_rearranging, _rearranged_backward),
     "by_pixels": (_suits_host, _backward_kernel(True, False)),
     "by_filters": (_if_also(suits_filter_tasks), _backward_kernel(False, False)),
+    "exchanged": (_if_also(choices.has_few_filters), _exchanged_backward),
     "winograd_by_pixels": (_if_also(suits_winograd), _backward_kernel(True, True)),
     "winograd_by_filters": (
         _if_also(suits_winograd, suits_filter_tasks), _backward_kernel(False, True)
@@ -238,9 +246,7 @@ conv3d.register_interface(jd.interfaces.Autocast, jd.interfaces.Autocast.LOWER)
 
 def input_gradient(grad: Array, weight: Array, c: Convolution, bias: Array | None = None) -> Array:
     """The transposed convolution, from the result of `c` to its input."""
-    back = dataclasses.replace(
-        c, window=c.window.transposed(), filters=c.channels, channels=c.filters
-    )
+    back = c.transposed()
     if 0 in c.window.image:
         return jnp.zeros_like(grad, jnp.result_type(grad, weight), back.shape)
     size, inner = c.window.size, c.filters // c.groups

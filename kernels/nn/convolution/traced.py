@@ -70,6 +70,13 @@ class Convolution:
             self.channels_first,
         )
 
+    def transposed(self) -> "Convolution":
+        """From this one's result back to its input."""
+        window = self.window.transposed()
+        return dataclasses.replace(
+            self, window=window, filters=self.channels, channels=self.filters
+        )
+
     def along_filters(self, vector: Array) -> Array:
         """One value for each filter, shaped to broadcast against the result."""
         rank = len(self.shape)
