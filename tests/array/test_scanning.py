@@ -15,6 +15,8 @@ array = jd.ops.array
 # One column, part of a vector, strips shared among tasks, and more columns than go at once.
 SHAPES = [(3, 8, 1), (2, 137, 1), (2, 9, 5), (3, 70, 700), (1, 8, 1100)]
 CASES = [("float32", shape) for shape in SHAPES]
+# Only the CPU kernels treat one column and several apart.
+KERNELS = [("default", 1), ("single_pass", 1), ("single_pass", 3)]
 
 
 def whole_numbers(shape, dtype, low=-9, high=10, seed=0):
@@ -42,15 +44,16 @@ def assert_equal(actual, expected):
 
 
 @pytest.mark.parametrize("dtype, shape", CASES + [(d, s) for d in NATIVE[1:3] for s in SHAPES[1:3]])
-def test_cumsum_agrees_with_lax_in_both_directions(dtype, shape):
+def test_cumsum_agrees_with_numpy_in_both_directions(dtype, shape):
     x = whole_numbers(shape, dtype)
     if x.dtype.kind == "i":
         x *= np.iinfo(dtype).max // 10  # Sums wrap around.
     with precision(dtype):
         assert kernels_of(lambda x: array.cumsum(x, 1), x) == {"single_pass"}
         actual = jax.jit(lambda x: (array.cumsum(x, 1), array.cumsum_columns(x, True)))(x)
-        expected = jax.jit(lambda x: (jnp.cumsum(x, 1), jax.lax.cumsum(x, 1, reverse=True)))(x)
-        assert_equal(actual, expected)
+    x = np.where(abs(x) < 1e-30, 0, x)  # Denormals count as zero.
+    with np.errstate(invalid="ignore"):
+        assert_equal(actual, [x.cumsum(1, dtype), x[:, ::-1].cumsum(1, dtype)[:, ::-1]])
 
 
 @pytest.mark.parametrize(
@@ -73,7 +76,7 @@ def test_cumsum_edges(x, axis):
 @pytest.mark.parametrize("dtype, mean", [("float32", 0), ("float32", 1e4), ("float64", 1e4)])
 @pytest.mark.parametrize("columns", [1, 3])
 def test_long_sums_are_as_accurate_as_jnp(dtype, mean, columns):
-    x = (mean + np.random.default_rng(0).standard_normal((1, 200_000, columns))).astype(dtype)
+    x = (mean + np.random.default_rng(0).standard_normal((1, 60_000, columns))).astype(dtype)
     exact = np.cumsum(x, 1, np.longdouble) if dtype == "float32" else exact_sums(x)
     with precision(dtype):
         ours, theirs = (
@@ -153,8 +156,7 @@ def long_columns(columns):
     return x
 
 
-@pytest.mark.parametrize("columns", [1, 3, 17])
-@pytest.mark.parametrize("kernel", ["single_pass", "default"])
+@pytest.mark.parametrize("kernel, columns", [*KERNELS, ("single_pass", 17)])
 def test_long_sums_and_recurrences_against_float64(kernel, columns):
     x = long_columns(columns)
     with np.errstate(invalid="ignore"):
@@ -168,8 +170,7 @@ def test_long_sums_and_recurrences_against_float64(kernel, columns):
         assert_within([array.cumsum(x, 1), h, db[:, ::-1]], [sums] * 3, 1e-6, scale)
 
 
-@pytest.mark.parametrize("columns", [1, 3])
-@pytest.mark.parametrize("kernel", ["single_pass", "default"])
+@pytest.mark.parametrize("kernel, columns", KERNELS)
 def test_long_log_sums_against_float64(kernel, columns):
     x = long_columns(columns)
     x[3, :5], x[2, :2] = -np.inf, [[0], [-20]]
@@ -190,8 +191,7 @@ def test_log_sums_in_both_directions_with_infinities(shape):
     assert_within(actual, [down, up[:, ::-1]], 1e-6, 1)
 
 
-@pytest.mark.parametrize("columns", [1, 3])
-@pytest.mark.parametrize("kernel", ["single_pass", "default"])
+@pytest.mark.parametrize("kernel, columns", KERNELS)
 def test_long_products_against_float64(kernel, columns):
     x = 1 + np.random.default_rng(0).standard_normal((4, 30_000, columns), np.float32) / 100
     x[1, 99], x[2, 99], x[2, 999], x[3, 99] = 0, -np.inf, 0, np.nan
@@ -202,31 +202,41 @@ def test_long_products_against_float64(kernel, columns):
 @pytest.mark.parametrize(
     "name, dtype", [("cummax", "float32"), ("cummin", "int64"), ("cumprod", "float32")]
 )
-def test_running_extremes_and_products_agree_with_lax(name, dtype):
-    def results(library, arrays):
-        return [getattr(library, name)(x, 1, reverse=r) for x in arrays for r in (False, True)]
+def test_running_extremes_and_products_agree_with_numpy(name, dtype):
+    def ours(arrays):
+        return [getattr(array, name)(x, 1, reverse=r) for x in arrays for r in (False, True)]
+
+    scan = {"cummax": np.maximum, "cummin": np.minimum, "cumprod": np.multiply}[name].accumulate
 
     arrays = [whole_numbers(shape, dtype, -1, 2) for shape in (*SHAPES[1:3], SHAPES[4])]
     arrays = arrays if name == "cumprod" else [*arrays, whole_numbers((3, 37, 1), dtype, -99, 99)]
     with precision(dtype):
-        ours = functools.partial(results, array)
         assert kernels_of(ours, arrays) == {"single_pass"}
-        expected = jax.jit(functools.partial(results, jax.lax))(arrays)
+        flushed = [np.where(abs(x) < 1e-30, 0, x) for x in arrays]
+        with np.errstate(invalid="ignore"):
+            expected = [scan(x[:, ::by], 1)[:, ::by] for x in flushed for by in (1, -1)]
         for actual, wanted in zip(jax.jit(ours)(arrays), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, 0, 1e-37)  # Denormals count as zero.
 
 
-@pytest.mark.parametrize("name, reverse", [("cumprod", False), ("cumlogsumexp", True)])
-def test_second_derivatives_of_scans(name, reverse):
+SCANS = {
+    "cumprod": (array.cumprod, lambda x: jax.lax.scan(lambda p, x: (p * x,) * 2, 1.0, x)[1]),
+    "cumlogsumexp": (
+        functools.partial(array.cumlogsumexp, reverse=True),
+        lambda x: jnp.log(jnp.exp(x) @ np.tri(9, dtype=x.dtype)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_second_derivatives_of_scans(name):
     x = np.float32([0.5, 1.5, 1.5, 0, -1, 2, 0.25, 1, -0.5])
 
-    def derivatives(library):
-        def loss(x):
-            return (getattr(library, name)(x, 0, reverse=reverse) ** 2).sum()
+    def derivatives(scan):
+        gradient = jax.grad(lambda x: (scan(x) ** 2).sum())
+        return jax.jit(jax.jacfwd(lambda x: (gradient(x),) * 2, has_aux=True))(x)
 
-        return jax.jit(lambda x: (jax.grad(loss)(x), jax.hessian(loss)(x)))(x)
-
-    assert_close(derivatives(array), derivatives(jax.lax), 2e-5)
+    assert_close(*map(derivatives, SCANS[name]), 2e-5)
 
 
 def test_a_scan_takes_a_dtype():

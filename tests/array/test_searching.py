@@ -27,7 +27,7 @@ def test_searchsorted_agrees_with_jnp(dtype, n):
         tables = np.asarray(jnp.sort(awkward_rows(dtype, n)))
         values = awkward_rows(dtype, n)[:, :40]
         expected = "vector_tree" if dtype in NATIVE else "converted"
-        assert expected in kernels_of(both_sides(array), tables[0], values)
+        assert expected in kernels_of(array.searchsorted, tables[0], values)
         for table in tables:
             assert_identical(ours(table, values), theirs(table, values))
 
@@ -65,7 +65,8 @@ def test_an_unsorted_table_gives_positions_within_it(count):
     ids=["promoted", "no table", "no values", "a number"],
 )
 def test_searchsorted_edges(table, values):
-    assert_identical(both_sides(array)(table, values), both_sides(jnp)(table, values))
+    expected = [np.asarray(found, np.int32) for found in both_sides(np)(table, values)]
+    assert_identical(jax.jit(both_sides(array))(table, values), expected)
 
 
 def test_searchsorted_refuses_bad_arguments():
@@ -131,10 +132,11 @@ def test_long_sums_of_weights_keep_their_digits(kernel):
 
 
 @pytest.mark.parametrize("size, fill", [(3, None), (4500, None), (9000, -1)])
-def test_nonzero_agrees_with_jnp(size, fill):
+def test_nonzero_agrees_with_numpy(size, fill):
     x = np.random.default_rng(0).choice(np.float32([0, -0.0, 2, np.nan]), (7, 11, 131))
     assert kernels_of(lambda x: array.nonzero(x, size), x) == {"packed"}
-    expected = jax.jit(lambda x: jnp.nonzero(x, size=size, fill_value=fill))(x)
+    found = np.array(np.nonzero(x), np.int32)[:, :size]
+    expected = [*np.pad(found, ((0, 0), (0, size - len(found[0]))), constant_values=fill or 0)]
     assert_identical(array.nonzero(x, size, fill), expected)
 
 
