@@ -33,7 +33,11 @@ def _(x: Any, size: int) -> Any:
     return jnp.nonzero(x, size=size)[0]
 
 
-@nonzero.register_pattern(example=[_MASK, _FILL], options=sizes_like, replacement=_listed)
+def _filled(x: Any, fill_value: Any, size: int, match: Any) -> Any:
+    return _listed(x, size, match, None if match.value("fill_value").number == 0 else fill_value)
+
+
+@nonzero.register_pattern(example=[_MASK, _FILL], options=sizes_like, replacement=_filled)
 def _(x: Any, fill_value: Any, size: int) -> Any:
     return jnp.nonzero(x, size=size, fill_value=fill_value)[0]
 
