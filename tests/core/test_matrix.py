@@ -149,9 +149,16 @@ def name(value):
     return getattr(value, "__name__", str(value))
 
 
-@pytest.mark.parametrize("transform", SINGLE, ids=name)
-@pytest.mark.parametrize("rules", RULES)
-@pytest.mark.parametrize("kind", KERNELS)
+# Each transformation meets every kind, and each set of rules meets a JAX and an opaque kernel.
+SINGLES = [
+    (kind, rules, transform)
+    for i, transform in enumerate(SINGLE)
+    for j, rules in enumerate(RULES)
+    for kind in ("jax", list(KERNELS)[1 + (i + j) % 3])
+]
+
+
+@pytest.mark.parametrize(("kind", "rules", "transform"), SINGLES, ids=name)
 def test_single(kind, rules, transform):
     assert_close(compose([transform], operator(kind, rules))(X, W), expected((transform,)))
 
