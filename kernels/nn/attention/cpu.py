@@ -33,11 +33,13 @@ from jdispatch.simd import (
 )
 
 from ..shared.cpu_rows import decay
-from ..shared.products import Shape, multiply
+from ..shared.products import ZERO, Shape, multiply
 from ..shared.tile import PANEL
 from .traced import MASKED_LOGIT
 
 STRIP = 2 * LANES
+# As `ZERO`, it is no literal to Numba, which would compile a helper again for each one.
+PITCH: Any = np.int64(STRIP)
 # So many terms are summed in registers. Their operands stay in the first-level cache.
 DEPTH = 128
 # The processor does not foresee reads that skip the other heads, so rows are asked for early.
@@ -92,7 +94,15 @@ def _multiply(
     down, along = (1, a[2]) if flip else (a[2], 1)
     size = Shape(shape[0], _round_up(shape[1], LANES), 1, shape[2], DEPTH, (down, out[2]))
     multiply(
-        out[:2], (a[0], a[1], along), (b[0], b[1], b[2], PANEL), None, None, size, add, None, None
+        out[:2],
+        (a[0], a[1], along),
+        (b[0], b[1], b[2], PANEL),
+        None,
+        None,
+        size,
+        np.bool_(add),
+        None,
+        None,
     )
 
 
@@ -160,7 +170,7 @@ def _spread(out: np.ndarray, array: np.ndarray, plane: int, p: Problem, strip: S
             store(out, at, splat(out, source[plane * columns + at // STRIP]))
     else:
         start = (plane * rows + strip.first) * columns
-        transpose((out, 0, STRIP), (source, start, columns), strip.size, columns)
+        transpose((out, ZERO, PITCH), (source, start, columns), strip.size, columns)
     for position in range(columns * STRIP, p.s * STRIP, LANES):
         store(out, position, load(out, position % STRIP))
 
@@ -200,8 +210,8 @@ class Softmax(NamedTuple):
 @jd.numba_helper
 def _softmax_arrays(p: Problem, has_bias: bool, has_mask: bool) -> Softmax:
     return Softmax(
-        _scratch(p.s, STRIP), _scratch(p.s * has_bias, STRIP), _scratch(p.s * has_mask, STRIP),
-        _scratch(1, STRIP),
+        _scratch(p.s, PITCH), _scratch(p.s * has_bias, PITCH), _scratch(p.s * has_mask, PITCH),
+        aligned_empty(PITCH, np.float32),
     )  # fmt: skip
 
 
@@ -254,7 +264,14 @@ def _weigh(
         seen = _reach(softmax.visible, seen, strip)
     while True:
         shape = seen, strip.size, p.h
-        _multiply((weights, 0, STRIP), (keys, 0, p.width), (queries, 0, STRIP), shape, False, False)
+        _multiply(
+            (weights, ZERO, PITCH),
+            (keys, ZERO, p.width),
+            (queries, ZERO, PITCH),
+            shape,
+            False,
+            False,
+        )
         if _softmax(softmax, seen, p, strip) and may_skip:
             return _reach(weights, seen, strip)
         if seen == p.s:
@@ -269,9 +286,11 @@ def _mix(
 ) -> None:  # fmt: skip
     """Sets `out` to each query's weighted sum of `rows` times its factor, by way of `mixed`."""
     shape = p.h, strip.size, seen
-    _multiply((mixed, 0, STRIP), (rows, 0, p.width), (weights, 0, STRIP), shape, True, False)
+    _multiply(
+        (mixed, ZERO, PITCH), (rows, ZERO, p.width), (weights, ZERO, PITCH), shape, True, False
+    )
     _rescale(mixed, p.h, factors)
-    transpose(out, (mixed, 0, STRIP), p.h, strip.size)
+    transpose(out, (mixed, ZERO, PITCH), p.h, strip.size)
 
 
 def forward(
@@ -287,7 +306,7 @@ def forward(
     out: np.ndarray,
 ) -> None:
     p = describe(query, key, scale, is_causal)
-    keys, values, queries = _scratch(p.s, p.width), _scratch(p.s, p.width), _scratch(p.h, STRIP)
+    keys, values, queries = _scratch(p.s, p.width), _scratch(p.s, p.width), _scratch(p.h, PITCH)
     softmax = _softmax_arrays(p, bias is not None, mask is not None)
     # Causality hides half of a strip's last keys, which counts in short sequences.
     size = min(PANEL, STRIP) if p.is_causal and p.t <= 512 else STRIP
@@ -300,9 +319,9 @@ def forward(
         strip = Strip(head // p.n, head % p.n, first, min(size, p.t - first))
         if held != head // (p.n // p.k):
             held = head // (p.n // p.k)
-            _copy((keys, 0, p.width), key_rows(key, p, strip), p.s, p.h, 1.0)
-            is_finite = _copy((values, 0, p.width), key_rows(value, p, strip), p.s, p.h, 1.0)
-        transpose((queries, 0, STRIP), query_rows(query, p, strip), strip.size, p.h)
+            _copy((keys, ZERO, p.width), key_rows(key, p, strip), p.s, p.h, 1.0)
+            is_finite = _copy((values, ZERO, p.width), key_rows(value, p, strip), p.s, p.h, 1.0)
+        transpose((queries, ZERO, PITCH), query_rows(query, p, strip), strip.size, p.h)
         _rescale(queries, p.h, splat(queries, p.scale, STRIP))
         if bias is not None:
             _spread(softmax.biases, bias, find_plane(bias, query.shape, strip), p, strip)
@@ -360,15 +379,15 @@ def backward(
     p = describe(query, key, scale, is_causal)
     keys, values = _scratch(p.s, p.width), _scratch(p.s, p.width)
     dkeys, dvalues = _scratch(p.s, p.width), _scratch(p.s, p.width)
-    softmax, slopes = _softmax_arrays(p, bias is not None, mask is not None), _scratch(p.s, STRIP)
-    columns, rows = _scratch(p.h, STRIP), _scratch(2 * STRIP, p.width)
-    queries, grads = (rows, 0, p.width), (rows, STRIP * p.width, p.width)
-    weight, slope = (softmax.weights, 0, STRIP), (slopes, 0, STRIP)
+    softmax, slopes = _softmax_arrays(p, bias is not None, mask is not None), _scratch(p.s, PITCH)
+    columns, rows = _scratch(p.h, PITCH), _scratch(2 * PITCH, p.width)
+    queries, grads = (rows, ZERO, p.width), (rows, STRIP * p.width, p.width)
+    weight, slope = (softmax.weights, ZERO, PITCH), (slopes, ZERO, PITCH)
     start, stop = share(task, n_tasks, query.size // (p.t * p.h))
     for head in range(start, stop):
         whole = Strip(head // p.n, head % p.n, 0, p.t)
-        is_finite = _copy((keys, 0, p.width), key_rows(key, p, whole), p.s, p.h, 1.0)
-        is_finite &= _copy((values, 0, p.width), key_rows(value, p, whole), p.s, p.h, 1.0)
+        is_finite = _copy((keys, ZERO, p.width), key_rows(key, p, whole), p.s, p.h, 1.0)
+        is_finite &= _copy((values, ZERO, p.width), key_rows(value, p, whole), p.s, p.h, 1.0)
         dkeys[:] = dvalues[:] = 0
         for first in range(0, p.t, STRIP):
             strip = Strip(whole.batch, whole.head, first, min(STRIP, p.t - first))
@@ -378,18 +397,20 @@ def backward(
                 _spread(softmax.biases, bias, find_plane(bias, query.shape, strip), p, strip)
             if mask is not None:
                 _spread(softmax.visible, mask, find_plane(mask, query.shape, strip), p, strip)
-            transpose((columns, 0, STRIP), queries, strip.size, p.h)
+            transpose((columns, ZERO, PITCH), queries, strip.size, p.h)
             seen = _weigh(softmax, keys, columns, p, strip, may_skip)
             over_queries, over_features = (seen, p.h, strip.size), (seen, strip.size, p.h)
-            transpose((columns, 0, STRIP), grads, strip.size, p.h)
-            _multiply(slope, (values, 0, p.width), (columns, 0, STRIP), over_features, False, False)
+            transpose((columns, ZERO, PITCH), grads, strip.size, p.h)
+            _multiply(
+                slope, (values, ZERO, p.width), (columns, ZERO, PITCH), over_features, False, False
+            )
             _softmax_backward(slopes, softmax, seen, p, strip)
             if bias_keys:
                 slopes[seen * STRIP :] = 0
                 transpose((dbias.ravel(), (head * p.t + first) * p.s, p.s), slope, p.s, strip.size)
-            _multiply((dvalues, 0, p.width), weight, grads, over_queries, False, True)
-            _multiply((dkeys, 0, p.width), slope, queries, over_queries, False, True)
+            _multiply((dvalues, ZERO, p.width), weight, grads, over_queries, False, True)
+            _multiply((dkeys, ZERO, p.width), slope, queries, over_queries, False, True)
             factors = splat(slopes, p.scale, STRIP)
             _mix(query_rows(dquery, p, strip), columns, slopes, keys, factors, seen, p, strip)
-        _copy(key_rows(dkey, p, whole), (dkeys, 0, p.width), p.s, p.h, 1.0)
-        _copy(key_rows(dvalue, p, whole), (dvalues, 0, p.width), p.s, p.h, 1.0)
+        _copy(key_rows(dkey, p, whole), (dkeys, ZERO, p.width), p.s, p.h, 1.0)
+        _copy(key_rows(dvalue, p, whole), (dvalues, ZERO, p.width), p.s, p.h, 1.0)

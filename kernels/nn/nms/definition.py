@@ -82,8 +82,8 @@ def _most_flops(boxes: Any, scores: Any, iou_threshold: float, size: int | None)
     return _FLOPS_A_PAIR * scores.size * _result(boxes, scores, iou_threshold, size).shape[-1]
 
 
-def _fits(boxes: Any, scores: Any, *_: Any) -> bool:
-    return scores.dtype.name in FLOATS and scores.size > 0
+def _fits(boxes: Any, scores: Any, iou_threshold: float, size: int | None) -> bool:
+    return scores.dtype.name in FLOATS and scores.size > 0 and size != 0
 
 
 # No size is left to XLA: its loop can't be fused with anything, and is slower from the first box.

@@ -286,7 +286,7 @@ def backward(
     unit = size if len(input) >= 4 * n_tasks or n_tasks == 1 else p.channels
     first, last = share(task, n_tasks, input.size // unit)
     owned = first, last = first * unit, last * unit
-    overlap, tiles, are_few = False, True, len(room[0]) <= FEW_TAPS
+    overlap, tiles, are_few = np.bool_(False), True, len(room[0]) <= FEW_TAPS
     for axis in range(3):
         overlap |= stride[axis] <= (kernel_size[axis] - 1) * dilation[axis]
         tiles &= stride[axis] == kernel_size[axis] and dilation[axis] == 1 and not padding[2 * axis]
