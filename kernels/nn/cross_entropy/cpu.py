@@ -18,6 +18,7 @@ from jdispatch.simd import (
     prefetch,
     share,
     should_stream,
+    shuffle,
     splat,
     store,
     sum_lanes,
@@ -29,6 +30,9 @@ from ..shared.cpu_rows import RUN, decay, peak_of
 
 # So many elements ahead are prefetched.
 AHEAD = 512
+# The exponentials of two vectors are taken at once, since each step waits for the one before.
+BOTH = 2 * LANES
+LOW, HIGH = tuple(range(LANES)), tuple(range(LANES, BOTH))
 
 Pending = tuple[np.ndarray, np.ndarray, int, int, Any, bool]
 """A row of gradients to write: its terms, `out`, the position and the room there, the terms'
@@ -43,21 +47,33 @@ def _write(pending: Pending, j: int) -> None:
 
 
 @jd.numba_helper(inline=True, borrows=True)
+def _alongside(later: Any, peaks: Any, j: int, terms: Any, pending: Pending | None) -> Any:
+    """What is done for the rows before and after, at column `j`. It gives the new `peaks`."""
+    if pending is not None:
+        _write(pending, j)
+        store(pending[0], j, terms)
+    return where(later > peaks, later, peaks)
+
+
+@jd.numba_helper(inline=True, borrows=True)
 def _sweep(logits: np.ndarray, row: int, peak: Any, pending: Pending | None) -> tuple[Any, Any]:
     """The sum of `exp(row - peak)`, and the next row's peak. The terms replace those `pending`."""
     n = logits.shape[1]
     start, following = row * n, min(row + 1, len(logits) - 1) * n
     total, peaks = 0.0, splat(logits, -np.inf)
     for run in range(0, n, RUN):
-        part = splat(logits, 0)
-        for j in range(run, min(run + RUN, n), LANES):
-            prefetch(logits, following + j + AHEAD)
+        part, j, end = splat(logits, 0), run, min(run + RUN, n)
+        while j + BOTH <= end:
+            both = decay(load(logits, start + j, BOTH) - peak)
+            for terms in (shuffle(both, both, LOW), shuffle(both, both, HIGH)):
+                prefetch(logits, following + j + AHEAD)
+                peaks = _alongside(load(logits, following + j), peaks, j, terms, pending)
+                part, j = part + terms, j + LANES
+        while j < end:
+            terms = decay(load_first(logits, start + j, n - j, -np.inf) - peak)
             later = load_first(logits, following + j, n - j, -np.inf)
-            term = decay(load_first(logits, start + j, n - j, -np.inf) - peak)
-            peaks, part = where(later > peaks, later, peaks), part + term
-            if pending is not None:
-                _write(pending, j)
-                store(pending[0], j, term)
+            peaks = _alongside(later, peaks, j, terms, pending)
+            part, j = part + terms, j + LANES
         total += sum_lanes(part)
     return np.float32(total), max_lane(peaks)
 
