@@ -127,7 +127,7 @@ def _(task, n_tasks, x, labels, out):
         sums = simd.splat(x, 0)
         for i in range(0, n, step):
             simd.prefetch(x, start + n + i)
-            sums += simd.exp(simd.load_first(x, start + i, n - i, -np.inf) - peak)
+            sums += simd.exp_nonpositive(simd.load_first(x, start + i, n - i, -np.inf) - peak)
         picked = x.flat[start + label] if 0 <= label < n else np.nan
         out.flat[row] = np.log(simd.sum_lanes(sums)) - (picked - peak)
 

@@ -15,9 +15,7 @@ from row_samples import (
 from vision_samples import nn, pinned
 
 import jdispatch as jd
-from jdispatch import simd
 from jdispatch_kernels.nn.cross_entropy import definition as losses
-from jdispatch_kernels.nn.shared.cpu_rows import decay
 
 
 def stock(logits, labels):
@@ -107,14 +105,6 @@ def test_long_rows_with_a_large_mean_are_accurate(kernel):
     exact = np.exp(exact)
     exact[range(4), labels] -= 1
     np.testing.assert_allclose(gradient, exact * grad[:, None], rtol=2e-6)
-
-
-def test_the_exponential_of_a_softmax_keeps_its_digits():
-    x = np.float32([*-np.geomspace(1e-6, 87, 1019), 0, -88, -1e30, -np.inf, np.nan])
-    actual = np.asarray(decay(simd.load(x, 0, 1024)))
-    exact = np.exp(x[:-4].astype(float))
-    assert (np.abs(actual[:-4] / exact - 1) <= 2.4e-7 - 2e-9 * x[:-4]).all()
-    np.testing.assert_array_equal(actual[-5:], [1, 0, 0, 0, np.nan])
 
 
 def test_half_precision_is_summed_in_float32():

@@ -51,7 +51,7 @@ def compiled(dtype, width):
     lane = ir.FloatType() if dtype is np.float32 else ir.DoubleType()
     machine, source = target_machine(), ir.Module()
     source.triple, source.data_layout = llvm.get_process_triple(), str(machine.target_data)
-    for name in ULPS:
+    for name in llvm_math.__all__:
         define_loop(source, name, lane if width == 1 else ir.VectorType(lane, width))
     module = llvm.parse_assembly(str(source))
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
@@ -143,6 +143,17 @@ def test_error(name, dtype, width):
         specials = [x.ravel() for x in np.meshgrid(*[special_values(dtype)] * arity(name))]
         assert worst_error(name, width, specials) <= ULPS[name]
         assert worst_error(name, width, samples(name, dtype)) <= ULPS[name]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_exponential_of_a_softmax(dtype):
+    info = np.finfo(dtype)
+    x = np.r_[-np.geomspace(1e-9, 1, COUNT), np.linspace(np.log(info.tiny) + 0.01, 0, COUNT)]
+    x = x.astype(dtype)
+    error = np.abs(run("exp_nonpositive", 8, x) / exact("exp", x) - 1)
+    assert (error <= (2 - x) * info.eps).all()
+    edges = np.array([0, -0.0, np.log(info.tiny) - 1, info.min, -np.inf, np.nan, -np.nan], dtype)
+    np.testing.assert_array_equal(run("exp_nonpositive", 8, edges), [1, 1, 0, 0, 0, np.nan, np.nan])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

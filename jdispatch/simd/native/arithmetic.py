@@ -99,6 +99,7 @@ def _named(name: str, function: Any) -> Any:
 sqrt, floor, ceil, rint = map(_unary, ["sqrt", "floor", "ceil", "rint"])
 exp, expm1, log, log1p = map(_unary, ["exp", "expm1", "log", "log1p"])
 tanh, sin, cos, erf = map(_unary, ["tanh", "sin", "cos", "erf"])
+exp_nonpositive = _unary("exp_nonpositive")
 copysign, pow, atan2 = map(_binary, ["copysign", "pow", "atan2"])
 
 

@@ -17,6 +17,7 @@ from jdispatch.simd import (
     LANES,
     aligned_empty,
     any_lane,
+    exp_nonpositive,
     first_lanes,
     fma,
     lane_numbers,
@@ -32,7 +33,6 @@ from jdispatch.simd import (
     where,
 )
 
-from ..shared.cpu_rows import decay
 from ..shared.products import ZERO, Shape, multiply
 from ..shared.tile import PANEL
 from .traced import MASKED_LOGIT
@@ -240,7 +240,7 @@ def _softmax(softmax: Softmax, keys: int, p: Problem, strip: Strip) -> bool:
         for start in range(0, keys, DEPTH):  # Sums of sums stay accurate on long rows.
             part = splat(weights, 0)
             for at in range(start * STRIP + lane, min(start + DEPTH, keys) * STRIP, STRIP):
-                weight = decay(load(weights, at) - peak)
+                weight = exp_nonpositive(load(weights, at) - peak)
                 store(weights, at, weight)
                 part += weight
             total += part

@@ -8,6 +8,7 @@ import numpy as np
 import jdispatch as jd
 from jdispatch.simd import (
     LANES,
+    exp_nonpositive,
     fma,
     load_first,
     prefetch,
@@ -18,7 +19,7 @@ from jdispatch.simd import (
     sum_lanes,
 )
 
-from ..shared.cpu_rows import decay, peak_of
+from ..shared.cpu_rows import peak_of
 from ..shared.products import from_bits
 from .cpu import ROWS_AHEAD, Strip, describe, find_plane, key_rows, query_rows
 from .traced import MASKED_LOGIT
@@ -74,7 +75,7 @@ def forward(is_bfloat16: bool) -> Callable[..., None]:
                     logits[i] += bias.flat[biases[0] + i * biases[1]]
             peak, total = peak_of(logits, 0, p.s), 0.0
             for i in range(0, p.s, LANES):
-                terms = decay(load_first(logits, i, p.s - i, -np.inf) - peak)
+                terms = exp_nonpositive(load_first(logits, i, p.s - i, -np.inf) - peak)
                 store(weights, i, terms)
                 total += sum_lanes(terms)
             inverse = np.float32(1 / total)

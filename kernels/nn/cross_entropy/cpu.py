@@ -12,6 +12,7 @@ import jdispatch as jd
 from jdispatch.simd import (
     LANES,
     aligned_empty,
+    exp_nonpositive,
     load,
     load_first,
     max_lane,
@@ -26,7 +27,7 @@ from jdispatch.simd import (
     write,
 )
 
-from ..shared.cpu_rows import RUN, decay, peak_of
+from ..shared.cpu_rows import RUN, peak_of
 
 # So many elements ahead are prefetched.
 AHEAD = 512
@@ -64,13 +65,13 @@ def _sweep(logits: np.ndarray, row: int, peak: Any, pending: Pending | None) -> 
     for run in range(0, n, RUN):
         part, j, end = splat(logits, 0), run, min(run + RUN, n)
         while j + BOTH <= end:
-            both = decay(load(logits, start + j, BOTH) - peak)
+            both = exp_nonpositive(load(logits, start + j, BOTH) - peak)
             for terms in (shuffle(both, both, LOW), shuffle(both, both, HIGH)):
                 prefetch(logits, following + j + AHEAD)
                 peaks = _alongside(load(logits, following + j), peaks, j, terms, pending)
                 part, j = part + terms, j + LANES
         while j < end:
-            terms = decay(load_first(logits, start + j, n - j, -np.inf) - peak)
+            terms = exp_nonpositive(load_first(logits, start + j, n - j, -np.inf) - peak)
             later = load_first(logits, following + j, n - j, -np.inf)
             peaks = _alongside(later, peaks, j, terms, pending)
             part, j = part + terms, j + LANES

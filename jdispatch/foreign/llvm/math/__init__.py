@@ -9,10 +9,31 @@ from typing import Any
 
 from llvmlite import ir
 
-from jdispatch.foreign.llvm.math.exponential import erf, exp, expm1, log, log1p, pow, tanh
+from jdispatch.foreign.llvm.math.exponential import (
+    erf,
+    exp,
+    exp_nonpositive,
+    expm1,
+    log,
+    log1p,
+    pow,
+    tanh,
+)
 from jdispatch.foreign.llvm.math.trigonometric import atan2, cos, sin
 
-__all__ = ["atan2", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"]
+__all__ = [
+    "atan2",
+    "cos",
+    "erf",
+    "exp",
+    "exp_nonpositive",
+    "expm1",
+    "log",
+    "log1p",
+    "pow",
+    "sin",
+    "tanh",
+]
 
 
 def define(module: Any, name: str, kind: Any, symbol: str) -> Any:

@@ -77,6 +77,15 @@ def _power_of_two(x: Value, factor: Fraction) -> tuple[Value, Value]:
 
 
 @inlined
+def exp_nonpositive(x: Value) -> Value:
+    """Nothing overflows here, and one part of `log(2)` costs no more digits than rounding `x`."""
+    # At this limit the exponent's bits are all zero, and so is the result.
+    x = at_least(x, math.ceil((1 - x.info.maxexp) * series.LN2))
+    n, scale = _power_of_two(x, 1 / series.LN2)
+    return horner(fma(n, -series.LN2, x), [1, 1, *series.exp(x.info.nmant)]) * scale
+
+
+@inlined
 def tanh(x: Value) -> Value:
     """From the sum of two angles, of which the larger has the tangent `(2**n - 1) / (2**n + 1)`."""
     x = at_least(at_most(x, 20), -20)
