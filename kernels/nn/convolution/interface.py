@@ -1,7 +1,9 @@
 """`nn::conv` and `nn::conv_transpose`, which take one to three dimensions."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +14,7 @@ from .definition import conv3d, input_gradient
 from .traced import Convolution
 
 _START = "Float input, Float weight, Float<_>? bias=None, int[1] stride=1"
+_SETTINGS = "stride", "padding", "dilation", "groups", "channels_first"
 
 
 def _sizes(op: str, input: Any, weight: Any, channels_first: bool) -> tuple[Any, Any]:
@@ -54,6 +57,7 @@ def convolve(
     " int[1] input_dilation=1, bool channels_first=False) -> Float",
     composite=True,
 )
+@functools.partial(jax.jit, static_argnames=(*_SETTINGS, "input_dilation"), inline=True)
 def conv(
     input: Array, weight: Array, bias: Array | None, stride: Ints, padding: Ints | str,
     dilation: Ints, groups: int, *, input_dilation: Ints, channels_first: bool,
@@ -81,6 +85,7 @@ def conv(
     " int[1] dilation=1, *, bool channels_first=False) -> Float",
     composite=True,
 )
+@functools.partial(jax.jit, static_argnames=(*_SETTINGS, "output_padding"), inline=True)
 def conv_transpose(
     input: Array, weight: Array, bias: Array | None, stride: Ints, padding: Ints,
     output_padding: Ints, groups: int, dilation: Ints, *, channels_first: bool,

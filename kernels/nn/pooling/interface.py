@@ -1,7 +1,9 @@
 """`nn::max_pool`, which takes one to three dimensions, and its forms for two."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,6 +11,8 @@ import jdispatch as jd
 
 from ...windows import Ints, Window, check_gradient, slide
 from .definition import backward, max_pool3d, settings_of
+
+_SETTINGS = "kernel_size", "stride", "padding", "dilation", "ceil_mode", "channels_first"
 
 
 def _pool(input: Array, window: Window, channels_first: bool) -> Array:
@@ -23,6 +27,7 @@ def _pool(input: Array, window: Window, channels_first: bool) -> Array:
     " int[1] dilation=1, bool ceil_mode=False, *, bool channels_first=False) -> Real",
     composite=True,
 )
+@functools.partial(jax.jit, static_argnames=_SETTINGS, inline=True)
 def max_pool(
     input: Array, kernel_size: Ints, stride: Ints | None, padding: Ints | str, dilation: Ints,
     ceil_mode: bool, *, channels_first: bool,
