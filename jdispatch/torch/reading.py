@@ -190,11 +190,11 @@ def _promoted(fn: Callable[..., Any], dtype: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _has_mask(node: Any) -> bool:
-    """Whether it writes several values through a mask, which must then be known."""
+    """Whether it writes through a mask and another index, for which the mask must be known."""
     if node.target is not _aten.index_put.default:
         return False
-    masks = (x for x in nodes.tensors_of(*filter(None, node.args[1])) if x.dtype == torch.bool)
-    return any(True for _ in masks) and node.args[2].meta["val"].ndim > 0
+    indices = nodes.tensors_of(*filter(None, node.args[1]))
+    return len(indices) > 1 and any(x.dtype in (torch.bool, torch.uint8) for x in indices)
 
 
 def _defaults(overload: Any) -> dict[str, Any]:

@@ -71,18 +71,34 @@ def index(x: Array, indices: list[Array | None]) -> Array:
 def index_put(x: Array, indices: list[Array | None], values: Array, accumulate: bool) -> Array:
     x, values = jnp.asarray(x), cast(values, x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and _is_mask(given[0][1]) and values.size == 1:
-        # `x[mask] = number` needs no count of the mask, so it works under `jit`.
+    if len(given) == 1 and _is_mask(given[0][1]):
         [(axis, mask)] = given
         if mask.shape == x.shape[axis : axis + mask.ndim]:
-            mask = jnp.expand_dims(mask, range(mask.ndim, x.ndim - axis))
-            return jnp.where(mask, values.reshape(()) + x if accumulate else values.reshape(()), x)
+            return _put_through_mask(x, axis, mask.astype(bool), values, accumulate)
     subscript = _subscript(x, indices)
     extra_axes = values.ndim - jax.eval_shape(lambda: x[subscript]).ndim
     values = values.squeeze(tuple(range(extra_axes)))
     if not accumulate:
         return x.at[subscript].set(values, mode="drop")
     return add_at(x.at[subscript], values, mode="drop")
+
+
+def _put_through_mask(x: Array, axis: int, mask: Array, values: Array, accumulate: bool) -> Array:
+    """Each place reads its own value, so no size depends on the mask and it works under `jit`."""
+    before, after = x.shape[:axis], x.shape[axis + mask.ndim :]
+    extra_axes = values.ndim - (axis + 1 + len(after))
+    values = jnp.expand_dims(values.squeeze(tuple(range(extra_axes))), range(-extra_axes))
+    count = values.shape[axis]
+    values = jnp.broadcast_to(values, (*before, count, *after))
+    if count == 1:
+        values = values.reshape(*before, *[1] * mask.ndim, *after)
+    else:
+        text = f"aten::index_put: the mask does not select {count} places, one for each value"
+        mask = jd.ops.prim.checked(mask, mask.sum() == count, text)
+        numbers = jnp.cumsum(mask).reshape(mask.shape) - 1
+        values = jnp.take(values, numbers, axis, mode="clip") if count else x
+    chosen = mask.reshape(*mask.shape, *[1] * len(after))
+    return jnp.where(chosen, values + x if accumulate else values, x)
 
 
 def add_at(place: Any, values: Array, **options: Any) -> Array:

@@ -14,6 +14,8 @@ import jdispatch as jd
 from ..windows import Window, slide
 from .arguments import Ints, along, require_rank, require_shape, spread
 from .dtypes import FLOAT, INTEGER, as_index, cast, limits, require, widen
+from .gradients import with_gradient_of
+from .indexing import NO_WRAP
 
 
 def _windows(
@@ -183,3 +185,28 @@ for _rank in (2, 3):
 @jd.op("aten::_adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor")
 def adaptive_avg_pool2d_backward(grad: Array, x: Array) -> Array:
     return _pull_back(lambda x: _adaptive_average(x, grad.shape[-2:], rank=2), x, grad)
+
+
+def _max_unpool(x: Array, indices: Array, size: Ints, *settings: Ints, rank: int) -> Array:
+    require_rank("self", x, rank + 1, rank + 2)
+    require("`self`", x.dtype, FLOAT)
+    require("`indices`", indices.dtype, INTEGER)
+    if indices.shape != x.shape or len(size) != rank or min(size) < 0:
+        raise jd.ShapeError(f"{x.shape} can't be put at {indices.shape} indices into {list(size)}")
+    planes, places = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])
+    rows, values = jnp.arange(planes)[:, None], x.reshape(planes, places)
+    target = jnp.zeros((planes, math.prod(size)), x.dtype).at[rows, indices.reshape(values.shape)]
+    # Where windows overlap, one value is written, but PyTorch gives each of them the gradient.
+    out = with_gradient_of(
+        target.set(lax.stop_gradient(values), **NO_WRAP), target.add(values, **NO_WRAP)
+    )
+    return out.reshape(*x.shape[:-rank], *size)
+
+
+jd.op("aten::max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor")(
+    functools.partial(_max_unpool, rank=2)
+)
+jd.op(
+    "aten::max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, "
+    "int[3] padding) -> Tensor"
+)(functools.partial(_max_unpool, rank=3))

@@ -144,9 +144,13 @@ def test_shapes_that_depend_on_values_work_eagerly_and_say_why_under_jit():
             jax.jit(fn)(X)
 
 
-def test_writing_one_number_through_a_mask_works_under_jit():
+def test_writing_through_a_mask_works_under_jit():
     zeroed = jax.jit(lambda x: aten.index_put(x, [x[:, 0] > 1], jnp.zeros(())))(X)
     assert zeroed.tolist() == [[0, 1, 2], [0, 0, 0]]
+    put = jax.jit(lambda x, values: aten.index_put(x, [None, x[0] != 1], values))
+    assert put(X, jnp.array([7.0, 8])).tolist() == [[7, 1, 8], [7, 4, 8]]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="does not select 3 places"):
+        put(X, jnp.ones(3)).block_until_ready()
 
 
 def test_storage_is_the_row_major_elements():

@@ -229,6 +229,12 @@ def test_a_fallback_that_draws_or_depends_on_values():
     assert jax.grad(lambda x: (apply(params, x) ** 2).sum())(x).tolist() == [6, 0, 4]
 
 
+def test_a_write_through_a_mask_and_an_index():
+    model = module(lambda self, x: x.index_put((x[:, 0] > 0, torch.tensor([1])), torch.tensor(9.0)))
+    x = torch.tensor([[1.0, 2], [-3, 4]])
+    assert convert(model, x)[0]({}, x).tolist() == [[1, 9], [-3, 4]]
+
+
 def test_strides_that_arrays_lack_are_refused():
     x = torch.randn(3, 4)
     model = module(lambda self, x: x.as_strided([2, 2], [1, 2], 1) + x.T[1:].unfold(0, 2, 2)[0, 1:])
