@@ -218,6 +218,9 @@ def _struct(shape: Sequence[int], dtype: torch.dtype) -> jax.ShapeDtypeStruct:
 
 
 def _to_jax(tensor: torch.Tensor) -> Any:
+    if tensor.dtype == torch.float32 and tensor.is_cpu and jax.default_backend() == "cpu":
+        # `jit` takes NumPy's memory as it does DLPack's, in a fraction of the time.
+        return tensor.numpy(force=True)
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if tensor.dtype in (torch.int64, torch.uint64) and not jax.enable_x64.value:
         array = narrowed("a tensor", tensor.numpy(force=True), to_dtype(tensor.dtype))
@@ -239,8 +242,11 @@ def _(tensors: Tensors, key: str) -> list[torch.Tensor]:
 
 def _apply(program: _Program, tensors: Tensors) -> Sequence[torch.Tensor]:
     moving = tuple(index for index, tensor in enumerate(tensors) if tensor.requires_grad)
-    if not moving or not torch.is_grad_enabled() or internals.is_transforming():
+    is_recorded = bool(moving) and torch.is_grad_enabled()
+    if internals.is_transforming() or (not is_recorded and internals.is_in_forward_mode()):
         return _Call.apply(program, None, *tensors)
+    if not is_recorded:
+        return _Call.forward(program, None, *tensors)
     split = program.split(moving, tensors)
     return _Call.apply(program, split, *tensors)[: split[2]]
 

@@ -43,10 +43,11 @@ def bmm(x: Array, other: Array) -> Array:
 
 
 def _add_scaled(x: Array, product: Array, beta: Array, alpha: Array) -> Array:
-    addend = jnp.broadcast_to(cast(x, product.dtype), product.shape)
     beta, alpha = cast(beta, product.dtype), cast(alpha, product.dtype)
     # With `beta` zero, NaNs and infinities in `self` are ignored.
-    return cast(beta * jnp.where(beta == 0, 0, addend) + alpha * product, x.dtype)
+    addend = beta * jnp.where(beta == 0, 0, cast(x, product.dtype))
+    # Broadcast last, a bias is still seen as one, and is fused beside a residual.
+    return cast(jnp.broadcast_to(addend, product.shape) + alpha * product, x.dtype)
 
 
 _SCALES = "*, Scalar beta=1, Scalar alpha=1"

@@ -26,7 +26,6 @@ from jdispatch.torch import from_exported
 from jdispatch.torch.nodes import draws, is_inexact, tensors_of
 from jdispatch_kernels.aten import random_key
 
-WIDER = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}  # NumPy lacks them.
 AGREEING = {"native", "fallback"}
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # Only the shapes and dtypes of their results are fixed; those of the last two, up to signs.
@@ -82,7 +81,7 @@ def in_pytorch(model, moving):
 
 
 def numbers(tensor):
-    return tensor.to(WIDER.get(tensor.dtype, tensor.dtype)).numpy(force=True)
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def compare(name, model, program):
@@ -125,7 +124,7 @@ def compare(name, model, program):
         expected = numbers(theirs)
         assert ours.shape == expected.shape, f"shape {ours.shape}, not {expected.shape}"
         ours = np.asarray(ours)
-        if theirs.dtype not in WIDER and not needs_64_bits:
+        if theirs.dtype != torch.bfloat16 and not needs_64_bits:
             assert ours.dtype == jax.dtypes.canonicalize_dtype(expected.dtype), ours.dtype
         if not is_open and not is_inexact(theirs):
             np.testing.assert_array_equal(ours, expected)

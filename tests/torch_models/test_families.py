@@ -7,7 +7,7 @@ import jdispatch as jd
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from torch_models.peer import assert_same, check, convert  # noqa: E402
+from torch_models.peer import assert_same, check, convert, module  # noqa: E402
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
 TEXT = {"vocab_size": 50, "num_hidden_layers": 1, "initializer_range": 0.2, **SIZES}
@@ -61,6 +61,17 @@ def test_decoding_with_a_cache():
     step, _ = convert(model, ids[:, 5:], **{name: cache})
     ours = step(params, ids[:, 5:], **{name: prefill(params, ids[:, :5])[name]})
     assert_same(ours.last_hidden_state, model(ids).last_hidden_state[:, 5:])
+
+
+@pytest.mark.parametrize("mask_heads", [1, 4])
+def test_attention_over_a_long_cache(mask_heads):
+    def forward(self, mask):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(self.query, self.key, self.value, mask, enable_gqa=True)
+
+    shapes = {"query": (2, 4, 2, 5), "key": (2, 2, 9, 5), "value": (2, 2, 9, 3)}
+    weights = {name: torch.nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()}
+    check(module(forward, **weights), torch.randn(2, mask_heads, 2, 9) > 0)
 
 
 def test_a_recurrent_network():

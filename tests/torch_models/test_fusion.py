@@ -59,6 +59,17 @@ def test_what_follows_a_convolution():
     assert calls["nn::fused_conv2d"] + calls["nn::fused_linear"] >= 4
 
 
+def test_the_bias_of_addmm_is_not_broadcast():
+    def forward(self, x):
+        return torch.addmm(self.linear.bias, x, self.linear.weight) + x
+
+    model, x = module(forward, linear=nn.Linear(96, 96)), torch.randn(80, 96)
+    apply, params = convert(model, x)
+    compiled = jax.jit(apply).lower(params, to_jax(x)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 4
+    assert_same(compiled(params, to_jax(x)), model(x))
+
+
 def _linear_layers(self, x):
     rows, shared = x.flatten(0, 1), self.linear(x)
     return [

@@ -33,15 +33,26 @@ def backward(f):
     return run
 
 
+def in_forward_mode(f):
+    def run(x, w):
+        with torch.autograd.forward_ad.dual_level():
+            y = f(torch.autograd.forward_ad.make_dual(x, x + 1), w)
+            return tuple(torch.autograd.forward_ad.unpack_dual(y))
+
+    return run
+
+
 @pytest.mark.parametrize(
     "transform",
     [
         backward,
+        in_forward_mode,
         lambda f: backward(torch.vmap(f, (1, 0))),
         lambda f: torch.vmap(torch.func.grad(lambda *a: f(*a).sum(), 1), (0, None)),
         lambda f: lambda x, w: torch.autograd.functional.hessian(lambda w: f(x, w).sum(), w),
         lambda f: lambda x, w: torch.func.jvp(f, (x, w), (x + 1, w + 1)),
         lambda f: backward(torch.compile(f, fullgraph=True, backend="aot_eager")),
+        lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"),
     ],
 )
 def test_transformations(transform):

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -181,17 +182,32 @@ def _gradients(
 
 
 def _probe(like: torch.Tensor) -> torch.Tensor:
-    return torch.rand(like.shape, generator=torch.Generator().manual_seed(0)).to(like.dtype)
+    """Random numbers, repeated, since drawing them all can take longer than the derivative."""
+    numbers = _random_numbers().to(like.dtype)
+    return numbers.repeat(like.numel() // len(numbers) + 1)[: like.numel()].view(like.shape)
+
+
+@functools.cache
+def _random_numbers() -> torch.Tensor:
+    """A prime count of them, so that they don't repeat from row to row."""
+    return torch.rand(4099, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 @torch.no_grad()
 def _are_adjoint(probes: Tensors, pushed: Tensors, pulled: Tensors, tangents: Tensors) -> bool:
     """Whether `probes . pushed == pulled . tangents`, as it is unless autograd has lost a part."""
-    terms = [(a.conj() * b).real for a, b in zip(probes, pushed)]
-    terms += [-(a.conj() * b).real for a, b in zip(pulled, tangents)]
-    tolerance = max(torch.finfo(term.dtype).eps for term in terms) ** 0.5
-    error, size = (
-        sum(f(term).sum(dtype=torch.float64) for term in terms) for f in (torch.positive, abs)
-    )
-    scale = sum(tangent.abs().sum(dtype=torch.float64) for tangent in tangents)
+    error = size = tolerance = 0.0
+    for sign, pairs in ((1, zip(probes, pushed)), (-1, zip(pulled, tangents))):
+        for a, b in pairs:
+            terms = (a.conj() * b).real
+            error += sign * _total(terms)
+            size += _total(terms.abs_())
+            tolerance = max(tolerance, torch.finfo(terms.dtype).eps ** 0.5)
+    if not abs(error) > tolerance * size:
+        return True
+    scale = sum(_total(tangent.abs()) for tangent in tangents)
     return not abs(error) > tolerance * (size + tolerance * scale)
+
+
+def _total(x: torch.Tensor) -> float:
+    return float(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)))

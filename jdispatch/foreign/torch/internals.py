@@ -137,6 +137,11 @@ def is_transforming() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def is_in_forward_mode() -> bool:
+    """Whether tensors may carry the tangents of `torch.autograd.forward_ad`."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def traced(fn: Callable[..., Any], *examples: torch.Tensor) -> Any:
     """The graph of all that `fn` calls, autograd's backward pass too."""
     from torch.fx.experimental.proxy_tensor import make_fx

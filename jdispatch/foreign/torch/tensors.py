@@ -15,10 +15,10 @@ with warnings.catch_warnings(action="ignore"):
 
 
 def to_dtype(dtype: torch.dtype) -> np.dtype:
-    try:
-        return jnp.dtype(str(dtype).removeprefix("torch."))
-    except TypeError:
-        raise UnsupportedError(f"JAX has no dtype like {dtype}") from None
+    found = getattr(jnp, str(dtype).removeprefix("torch."), None)
+    if found is None:
+        raise UnsupportedError(f"JAX has no dtype like {dtype}")
+    return np.dtype(found)
 
 
 def to_torch_dtype(dtype: Any) -> torch.dtype:
