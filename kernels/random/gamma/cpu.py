@@ -65,13 +65,18 @@ def _each(fn: Callable[..., Array], keys: Array, *arrays: Array) -> Array:
     return jax.vmap(jax.vmap(fn))(own, *arrays)
 
 
-def _first(keys: Array, a: Array, c: Array) -> Array:
-    return _each(functools.partial(_cube, insists=False), keys, a, c)
+def _scaled(cubes: Array, a: Array, log_space: bool) -> Array:
+    return cubes if log_space else _reduced(a) * cubes
 
 
-def _retry(keys: Array, number: Array, a: Array, c: Array) -> Array:
+def _first(keys: Array, a: Array, c: Array, log_space: bool) -> tuple[Array, Array]:
+    cubes = _each(functools.partial(_cube, insists=False), keys, a, c)
+    return jnp.where(cubes < 0, -1, _scaled(cubes, a, log_space)), (~(a >= 1)).sum(dtype="int32")
+
+
+def _retry(keys: Array, number: Array, a: Array, c: Array, log_space: bool) -> Array:
     own = jax.vmap(random.fold_in)(keys, number)
-    return jax.vmap(functools.partial(_cube, insists=True))(own, a, c)
+    return _scaled(jax.vmap(functools.partial(_cube, insists=True))(own, a, c), a, log_space)
 
 
 def _boost(keys: Array, a: Array, log_space: bool) -> Array:
@@ -79,16 +84,22 @@ def _boost(keys: Array, a: Array, log_space: bool) -> Array:
     return _each(lambda key, a: draw(random.fold_in(key, 1), (), a.dtype), keys, a)
 
 
-@jd.op("random::gamma_attempt(UInt32<m 2> key, Float<m n> a, Float<m n> c) -> Float<m n>")
-def gamma_attempt(key: Array, a: Array, c: Array) -> Array:
-    """A step of `gamma`: the cube from each draw's first attempt, or -1 if that is rejected."""
-    return _first(plain_keys(key), a, c)
+@jd.op(
+    "random::gamma_attempt(UInt32<m 2> key, Float<m n> a, Float<m n> c, bool log_space)"
+    " -> (Float<m n> draws, Int32<> small)"
+)
+def gamma_attempt(key: Array, a: Array, c: Array, log_space: bool) -> tuple[Array, Array]:
+    """A step of `gamma`: each first attempt, or -1 if it fails; and how many of `a` are below 1."""
+    return _first(plain_keys(key), a, c, log_space)
 
 
-@jd.op("random::gamma_retry(UInt32<m 2> key, UInt32<m> number, Float<m> a, Float<m> c) -> Float<m>")
-def gamma_retry(key: Array, number: Array, a: Array, c: Array) -> Array:
-    """A step of `gamma`: the cube that is accepted in the end, for one draw of each key."""
-    return _retry(plain_keys(key), number, a, c)
+@jd.op(
+    "random::gamma_retry(UInt32<m 2> key, UInt32<m> number, Float<m> a, Float<m> c,"
+    " bool log_space) -> Float<m>"
+)
+def gamma_retry(key: Array, number: Array, a: Array, c: Array, log_space: bool) -> Array:
+    """A step of `gamma`: the attempt that is accepted in the end, for one draw of each key."""
+    return _retry(plain_keys(key), number, a, c, log_space)
 
 
 @jd.op("random::gamma_boost(UInt32<m 2> key, Float<m n> a, bool log_space) -> Float<m n>")
@@ -97,47 +108,39 @@ def gamma_boost(key: Array, a: Array, log_space: bool) -> Array:
     return _boost(plain_keys(key), a, log_space)
 
 
-def _register(operator: Any, plain: Callable[..., Any]) -> None:
-    """Compiles the operator's own code if that rounds as XLA does, and else has XLA run `plain`.
-
-    With any other logarithm, a draw would now and then be rejected that JAX accepts.
-    """
-    operator.register_kernel("cpu", name="xla")(plain)
-    compiled = jd.compiled_kernel(operator.__wrapped__, exact=True)
-    operator.register_kernel("cpu", name="lanes")(compiled)
+def _with_fast_keys(body: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda key, *others: body(fast_keys(key), *others)
 
 
-_register(gamma_attempt, lambda key, a, c: _first(fast_keys(key), a, c))
-_register(gamma_retry, lambda key, number, a, c: _retry(fast_keys(key), number, a, c))
-_register(gamma_boost, lambda key, a, log_space: _boost(fast_keys(key), a, log_space))
-
-
-def _cubes(key: Array, a: Array, c: Array) -> Array:
-    """One attempt for all, and the loop only for those that need it, a batch at a time."""
-
-    def retry(cubes: Array) -> Array:
-        [at] = jd.ops.array.nonzero(cubes < 0, a.size // _RETRIED)
-        row, number = jnp.divmod(at.astype("uint32"), a.shape[1])
-        return cubes.at[at].set(gamma_retry(key[row], number, a.ravel()[at], c.ravel()[at]))
-
-    first = gamma_attempt(key, a, c).ravel()
-    return lax.while_loop(lambda cubes: (cubes < 0).any(), retry, first).reshape(a.shape)
+# With any logarithm but XLA's, a draw would now and then be rejected that JAX accepts. So where the
+# compiler lacks that, XLA runs the step.
+for _step, _body in ((gamma_attempt, _first), (gamma_retry, _retry), (gamma_boost, _boost)):
+    _step.register_kernel("cpu", name="xla")(_with_fast_keys(_body))
+    _step.register_kernel("cpu", name="lanes")(jd.compiled_kernel(_step.__wrapped__, exact=True))
 
 
 def draws(key: Array, a: Array, log_space: bool) -> Array:
-    """The root and the power stay with XLA, whose results depend on the processor."""
-    shape, key, a = a.shape, key.reshape(-1, 2), a.reshape(-1, a.shape[-1])
-    cubes = _cubes(key, a, a.dtype.type(1 / 3) / lax.sqrt(_reduced(a)))
-    # Outside of the branches XLA folds the logarithm of a constant, as it does in JAX's own code.
-    logs = lax.log(_reduced(a)) + lax.log(cubes) if log_space else None
+    """One attempt for all, and the loop only for those that need it, a batch at a time.
 
-    def unboosted() -> Array:
-        return _reduced(a) * cubes if logs is None else logs
+    The root and the power stay with XLA, whose results depend on the processor.
+    """
+    shape, key, a = a.shape, key.reshape(-1, 2), a.reshape(-1, a.shape[-1])
+    c = a.dtype.type(1 / 3) / lax.sqrt(_reduced(a))
+
+    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        [at] = jd.ops.array.nonzero(state[0] < 0, a.size // _RETRIED)
+        row, number = jnp.divmod(at.astype("uint32"), a.shape[1])
+        found = gamma_retry(key[row], number, a.ravel()[at], c.ravel()[at], log_space)
+        return state[0].at[at].set(found), at[-1] > 0
+
+    first, small = gamma_attempt(key, a, c, log_space)
+    x = lax.while_loop(lambda state: state[1], retry, (first.ravel(), True))[0].reshape(a.shape)
+    x = lax.log(_reduced(a)) + lax.log(x) if log_space else x
 
     def boosted() -> Array:
-        x = gamma_boost(key, a, log_space)
+        u = gamma_boost(key, a, log_space)
         if log_space:
-            return unboosted() + jnp.where((a >= 1) | (x == 0), 0, -x * (1 / a))
-        return unboosted() * jnp.where(a >= 1, 1, lax.pow(1 - x, 1 / a))
+            return x + jnp.where((a >= 1) | (u == 0), 0, -u * (1 / a))
+        return x * jnp.where(a >= 1, 1, lax.pow(1 - u, 1 / a))
 
-    return lax.cond((a >= 1).all(), unboosted, boosted).reshape(shape)
+    return lax.cond(small > 0, boosted, lambda: x).reshape(shape)
