@@ -46,7 +46,7 @@ over its batch axes. [Operator speed](operator-speed.md) has the figures.
 The CPU kernels of `linalg` take 16 or more float32 or float64 matrices of up to 8 rows and
 columns. That limit is 6 for `eigh` and `svd`. `jd.accelerate` leaves eigenvectors and singular
 vectors to LAPACK, whose signs a program could see, so call those by name. `qr` has LAPACK's signs:
-a matrix in which rounding could decide one, such as a singular or a triangular one, goes to LAPACK.
+a matrix in which rounding could decide one, such as a singular one, goes to LAPACK.
 
 [Random numbers](random.md) says what the `random` operators speed up, and how exactly. An operator
 that is "a step of" another is there for that one's kernel, and is not meant to be called.

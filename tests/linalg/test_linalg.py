@@ -194,8 +194,11 @@ def test_routes(name):
 def test_qr_has_the_signs_of_lapack_where_rounding_decides_them():
     rng = np.random.default_rng(0)
     ties = rng.choice(np.float32([0, -0.0, 1, -1, 2, 0.1]), (2000, 4, 4))
+    ties[:500, 2:, :2] = 0
     a = np.concatenate([ties, hard_matrices("float32", 4, 4)[:25], normal(975, 4, 4)])
-    (q, r), expected = accelerated(jnp.linalg.qr, a, calls="qr qr_draft nonzero_rows")
+    fast = jax.jit(jd.accelerate(jnp.linalg.qr)).lower(a)
+    assert "@jdispatch_compiled" in fast.as_text()
+    (q, r), expected = fast.compile()(a), jnp.linalg.qr(a)
     assert_within(r, expected.R, 1e-4)
     assert_within(q, expected.Q, 0.02)
     assert linalg.qr_draft(a)[2][-975:].mean() < 0.01

@@ -65,15 +65,17 @@ def qr(a: Array) -> tuple[Array, Array, Array]:
     """The factors, and whether rounding may have decided one of their signs.
 
     A reflection takes the sign of its first entry, and is left out if the others are all zero.
+    That is certain if they lie in a corner of zeros, which no earlier reflection changes.
     """
     columns, info = entries(a.mT), jnp.finfo(a.dtype)
     q, r, starts = _qr(columns)
     error = jnp.full_like(columns[0][0], 32 * info.eps)
-    is_sure = _peak(columns[0]) < info.max / 8
+    is_sure = _peak([*itertools.chain(*columns)]) < info.max / 32
     for j, (head, *tail) in enumerate(starts[1:], 1):
         # Columns that nearly depend on each other magnify the errors in later ones.
         error *= lax.max(_peak(columns[j - 1]) / abs(r[j - 1][j - 1]), a.dtype.type(1))
-        is_sure &= lax.min(abs(head), _peak(tail)) > error * _peak(columns[j])
+        is_cut = _peak([x for column in columns[: j + 1] for x in column[j + 1 :]]) == 0
+        is_sure &= is_cut | (lax.min(abs(head), _peak(tail)) > error * _peak(columns[j]))
     return packed(transposed(q)), packed(transposed(r)), ~is_sure
 
 

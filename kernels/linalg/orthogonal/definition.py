@@ -1,5 +1,7 @@
 """`linalg::qr`, `eigh` and `svd`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -52,20 +54,23 @@ qr.register_interface(jd.interfaces.Cost, lambda a: 4 * a.size * min(a.shape[-2:
 
 @qr.register_kernel("cpu", name="lanes", when=are_small)
 def _(a: Array) -> tuple[Array, Array]:
-    """LAPACK does the doubtful ones again, a few at a time."""
+    """LAPACK does the doubtful ones again, in large turns and then in small ones."""
     flat = a.reshape(-1, *a.shape[-2:])
     *factors, is_doubtful = qr_draft(flat)
     [places] = jd.ops.array.nonzero(is_doubtful, len(flat))
 
-    def again(turn: Array, factors: list[Array]) -> list[Array]:
-        at = jax.lax.dynamic_slice_in_dim(places, turn * _REDONE, _REDONE)
-        new = jnp.linalg.qr(flat[at])
-        return [old.at[at].set(x) for old, x in zip(factors, new)]
+    def again(size: int, first: Array, state: Any) -> Any:
+        def step(turn: Array, factors: list[Array]) -> list[Array]:
+            at = jax.lax.dynamic_slice_in_dim(places, first + turn * size, size)
+            return [old.at[at].set(x) for old, x in zip(factors, jnp.linalg.qr(flat[at]))]
 
-    turns = (is_doubtful.sum(dtype="int32") + _REDONE - 1) // _REDONE
-    q, r = (
-        x.reshape(*a.shape[:-2], *x.shape[1:]) for x in jax.lax.fori_loop(0, turns, again, factors)
-    )
+        turns = (count - first + _REDONE - 1) // size
+        return first + turns * size, jax.lax.fori_loop(0, turns, step, state)
+
+    count, done = is_doubtful.sum(dtype="int32"), jnp.int32(0)
+    for size in sorted({max(len(flat) // 16, _REDONE), _REDONE}, reverse=True):
+        done, factors = again(size, done, factors)
+    q, r = (x.reshape(*a.shape[:-2], *x.shape[1:]) for x in factors)
     return q, r
 
 
