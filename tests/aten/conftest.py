@@ -12,7 +12,7 @@ def catch_all_kernels():
     `python -m tests.aten.conformance` does run them.
     """
     with contextlib.ExitStack() as pins:
-        for op in (*jd.ops.array, *jd.ops.nn):
+        for op in (*jd.ops.array, *jd.ops.linalg, *jd.ops.nn, *jd.ops.random):
             if "default" in op.kernels and op.primitive:
                 pins.enter_context(jd.use_kernel(op, "default"))
         yield

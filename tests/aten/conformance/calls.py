@@ -180,6 +180,7 @@ def _in_pytorch(call, gradients):
 def _needs_values(call):
     indices = call.args[1] if call.name in ("index", "index_put") else []
     has_mask = any(index is not None and index.dtype == torch.bool for index in indices)
+    has_mask &= call.name == "index" or sum(index is not None for index in indices) > 1
     return has_mask or call.name in ("nonzero", "_local_scalar_dense", "dim") or "sym_" in call.name
 
 

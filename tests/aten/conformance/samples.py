@@ -5,6 +5,7 @@ import functools
 import random
 import warnings
 
+import numpy as np
 import torch
 
 import jdispatch as jd
@@ -74,9 +75,19 @@ class Sample:
 
 @functools.cache
 def _inputs(name, dtype):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return list(INFOS[name].sample_inputs("cpu", DTYPES[dtype]))  # PyTorch seeds each.
+    """As `sample_inputs`, which walks Python's stack for each sample and takes far longer."""
+    info, found = INFOS[name], []
+    with warnings.catch_warnings(action="ignore"):
+        _seed()
+        for sample in info.sample_inputs_func(info, "cpu", DTYPES[dtype], False):
+            found.append(sample)
+            _seed()
+    return found
+
+
+def _seed():
+    for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+        seed(1234)
 
 
 def samples(name, dtype, limit=None):
