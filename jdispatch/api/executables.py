@@ -9,6 +9,7 @@ import functools
 import pickle
 import platform
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,11 +39,11 @@ def capture(program: jax.stages.Compiled) -> bytes:
     if devices[0].platform != "cpu":
         raise UnsupportedError("only a program for a CPU can be saved; use `jax.export` for others")
     calls = {
-        (target, *map(int, _PLAN.findall(rest))): name
+        (target, int(plan[1]) if (plan := _PLAN.search(rest)) else None): name
         for name, target, rest in _CUSTOM_CALL.findall(program.as_text() or "")
     }
     steps = [step for call, name in calls.items() if (step := _preparation(name, *call))]
-    environment = _environment(any(target.startswith(_MACHINE_CODE) for target, *_ in calls))
+    environment = _environment(any(target.startswith(_MACHINE_CODE) for target, _ in calls))
     contents = steps, serialize(program), [device.id for device in devices]
     return pickle.dumps((environment, pickle.dumps(contents)))
 
@@ -58,7 +59,7 @@ def restore(data: bytes, path: str) -> jax.stages.Compiled:
             f"{path} was compiled with another {name}: {saved[name]}, where this process has "
             f"{here.get(name)}. Save it again here; `programs=False` loads the rest of it"
         )
-    steps, program, numbers = pickle.loads(contents)
+    steps, (executable, in_tree, out_tree), numbers = pickle.loads(contents)
     devices = {device.id: device for device in jax.local_devices(backend="cpu")}
     if not devices.keys() >= set(numbers):
         raise UnsupportedError(
@@ -66,20 +67,19 @@ def restore(data: bytes, path: str) -> jax.stages.Compiled:
         )
     for step in steps:
         step()
-    return deserialize_and_load(*program, "cpu", [devices[number] for number in numbers])
+    chosen = [devices[number] for number in numbers]
+    return deserialize_and_load(executable, in_tree, out_tree, "cpu", chosen)
 
 
 def _environment(has_machine_code: bool) -> dict[str, str]:
     """All that the code depends on."""
-    from jdispatch import __version__
-
     extensions = np.show_config("dicts")["SIMD Extensions"]
     found = {
         "system": f"{platform.system()} {platform.machine()}",
         "version of Python": ".".join(platform.python_version_tuple()[:2]),
         "version of JAX": jax.__version__,
         "version of jaxlib": jaxlib.__version__,
-        "version of jdispatch": __version__,
+        "version of jdispatch": sys.modules["jdispatch"].__version__,
         "version of NumPy": np.__version__,
         "CPU": " ".join([machine.processor(), *extensions.get("found", ())]),
     }
@@ -97,7 +97,7 @@ def _kernel_compiler() -> str:
     return f"Numba {version('numba')} in the setup {fingerprint(toolchain())[:16]}"
 
 
-def _preparation(name: str, target: str, plan: int | None = None) -> Callable[[], Any] | None:
+def _preparation(name: str, target: str, plan: int | None) -> Callable[[], Any] | None:
     """What a new process must call before it loads a program that calls `target`."""
     if target.startswith("lapack_"):
         return _start_lapack
