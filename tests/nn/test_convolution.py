@@ -95,9 +95,19 @@ def test_any_geometry(seed):
             {"channels_first": True},
             {"strips", "tiles", "rearranged", "exchanged", "by_pixels"},
         ),
-        ((1, 40_000, 1), (33, 1, 1), {"padding": 32}, {"planes", "by_pixels"}),
-        ((2, 70, 300, 1), (3, 4, 1, 1), {"dilation": (2, 3)}, {"planes", "by_pixels"}),
-        ((1, 1200, 1), (600, 1, 1), {"padding": (3, -2)}, {"planes", "by_pixels"}),
+        ((1, 40_000, 1), (33, 1, 1), {"padding": 0}, {"planes", "tiles", "by_pixels"}),
+        (
+            (2, 70, 300, 1),
+            (3, 4, 1, 1),
+            {"dilation": (2, 3), "channels_first": True},
+            {"planes", "by_pixels"},
+        ),
+        (
+            (1, 1200, 1),
+            (600, 1, 1),
+            {"padding": (3, -2), "channels_first": True},
+            {"planes", "by_pixels"},
+        ),
         ((2, 30, 1100), (1, 1100, 70), {}, {"tiles", "by_pixels"}),
         ((1, 600, 19), (3, 1, 19), {"groups": 19}, {"strips", "by_pixels"}),
         (

@@ -201,3 +201,16 @@ def test_a_convolution_takes_in_what_follows_a_pixel_shuffle(shift, is_fused):
     fast = jax.jit(jd.accelerate(f))
     assert ("stablehlo.maximum" not in fast.lower(*arrays).as_text()) == is_fused
     assert_within(fast(*arrays), jax.jit(f)(*arrays), 1e-4, scale=12)
+
+
+def test_two_products_that_are_added_are_both_fused():
+    def f(x, w):
+        bias = 2 * jnp.where(True, jnp.broadcast_to(w[0], (len(x), len(w[0]))), 0)
+        return jax.nn.relu((x @ w + bias) + (x @ -w) * w[1])
+
+    x, w = normal(64, 128), normal(128, 128)
+    calls = jd.explain(jd.accelerate(f), x, w).calls
+    assert sum(call.count for call in calls if call.op == "nn::fused_linear") == 2
+    compiled = jax.jit(jd.accelerate(f)).lower(x, w).compile()
+    assert "dot(" not in compiled.as_text()
+    assert_within(compiled(x, w), f(x, w), 1e-4)

@@ -55,7 +55,9 @@ def suits_planes(c: Convolution) -> bool:
     is_flat = (w.size[0], w.padding[0]) == (1, (0, 0)) and {*w.stride, *w.input_dilation} == {1}
     # A patch is several times as large as the window.
     is_roomy = w.output[2] >= LANES and math.prod(w.extent) <= 1 << 16
-    lies_in_planes = c.is_lanewise and (c.channels_first or c.channels == 1)
+    # It multiplies the padding too, which `depthwise_conv2d` promises not to do.
+    is_bare = c.channels == 1 and max(w.flat_padding) <= 0
+    lies_in_planes = c.is_lanewise and (c.channels_first or is_bare)
     return bool(lies_in_planes and is_flat and is_roomy and suits_tiles(c))
 
 
@@ -79,14 +81,14 @@ def suits_winograd(c: Convolution) -> bool:
     w, inner = c.window, c.filters // c.groups
     is_plain = all(sorted(three)[1] == 1 for three in zip(w.stride, w.dilation, w.input_dilation))
     has_taps = all(size >= apart for size, apart in zip(w.size, w.input_dilation))
-    is_wide = c.depth >= LANES and inner > 4 and w.taps <= 256
+    is_wide = c.depth >= LANES and inner > 4 and w.taps <= 256 and w.stride[2] <= w.size[2]
     if not (is_plain and has_taps and is_wide and suits_tiles(c)):
         return False
     # Costs count in multiplications. Each number that is mixed or folded costs a few.
     work, terms = _winograd_terms(w)
     cost = math.prod(c.batch) * work * (1 + 5 / max(inner, 8) + 5 / c.depth) + 8 * terms
     phases = math.prod((*w.dilation, *w.input_dilation))
-    return bool(cost * c.depth * c.filters + (3 + phases << 18) < 0.9 * c.products)
+    return bool(cost * c.depth * c.filters + ((3 + phases) << 18) < 0.9 * c.products)
 
 
 def is_repeated(c: Convolution) -> bool:

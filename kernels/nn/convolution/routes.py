@@ -72,7 +72,7 @@ def _forward(
     filters_first = filters[0] < min(filters[1:])
     input = _arranged(lhs, images[0], images[1], images[2:], channels_first)
     weight = rhs.transpose(filters if filters_first else (*filters[2:], filters[1], filters[0]))
-    if 1 < groups == rhs.shape[filters[0]] == input.shape[-1] < 8 and not channels_first:
+    if groups == rhs.shape[filters[0]] == input.shape[-1] < 8 and not channels_first:
         input, window = _with_zeros(input, window, -2)
     result = convolve(input, weight, None, window, groups, channels_first, filters_first)
     rank = lhs.ndim

@@ -21,6 +21,7 @@ from ..convolution.routes import was_channels_last
 from .definition import fused_conv2d, fused_linear
 
 _ARITHMETIC = ("add", "add_any", "sub", "mul", "div")
+_ELEMENTWISE = (*_ARITHMETIC, "select_n", "convert_element_type")
 _UNBOUNDED = -math.inf, math.inf
 _LEAST_WORK = 1 << 16
 """No kernel takes a product of fewer multiplications, and programs have many of those."""
@@ -175,13 +176,18 @@ def _folded(steps: Sequence[_Step], channels: int) -> tuple[Any, Any]:
     return gain, np.float32(0) if shift is None else shift
 
 
-def _varying_axes(value: Any) -> set[int]:
-    site = value.producer
-    if site and site.primitive == "broadcast_in_dim":
-        return {site.params["broadcast_dimensions"][a] for a in _varying_axes(site.operands[0])}
-    if site and site.primitive == "transpose":
-        return {list(site.params["permutation"]).index(a) for a in _varying_axes(site.operands[0])}
-    return {axis for axis, size in enumerate(value.shape) if size != 1}
+def _varying_axes(value: Any, depth: int = 6) -> set[int]:
+    """Those along which it may vary, judged by the last few steps that made it."""
+    site = value.producer if depth else None
+    name = site.primitive if site else None
+    if name not in ("broadcast_in_dim", "transpose", *_ELEMENTWISE):
+        return {axis for axis, size in enumerate(value.shape) if size != 1}
+    axes = set[int]().union(*(_varying_axes(operand, depth - 1) for operand in site.operands))
+    if name == "broadcast_in_dim":
+        return {site.params["broadcast_dimensions"][axis] for axis in axes}
+    if name == "transpose":
+        return {list(site.params["permutation"]).index(axis) for axis in axes}
+    return axes
 
 
 def _number_beside(site: Any, value: Any) -> float | None:
