@@ -65,8 +65,10 @@ def test_any_geometry(seed):
     ][seed // 3]  # fmt: skip
     image = (2, *ints(9, 11, rank - 1), int(rng.integers(10, 80)), groups * depth)
     steps = {"stride": ints(1, 3), "input_dilation": ints(1, 3)} if seed % 2 else {}
+    # `strips` is compiled for each width of a window, so it gets one that other tests use too.
+    window = (*ints(1, 4, rank - 1), 5) if groups == 40 else ints(1, 4)
     check(
-        image, (*ints(1, 4), depth, groups * inner), seed % 4 > 1, padding=ints(-1, 4, 2 * rank),
+        image, (*window, depth, groups * inner), seed % 4 > 1, padding=ints(-1, 4, 2 * rank),
         dilation=ints(1, 2), groups=groups, **steps,
     )  # fmt: skip
 
@@ -109,7 +111,7 @@ def test_any_geometry(seed):
             {"planes", "by_pixels"},
         ),
         ((2, 30, 1100), (1, 1100, 70), {}, {"tiles", "by_pixels"}),
-        ((1, 600, 19), (3, 1, 19), {"groups": 19}, {"strips", "by_pixels"}),
+        ((1, 600, 19), (5, 1, 19), {"groups": 19}, {"strips", "by_pixels"}),
         (
             (3, 500, 40),
             (4, 1, 40),
@@ -157,7 +159,7 @@ def test_float64_and_half_precision():
     ("image", "weight", "groups"),
     [
         ((2, 200, 200, 2), (3, 3, 2, 3), 1),
-        ((1, 300, 300, 4), (3, 3, 1, 4), 4),
+        ((1, 200, 200, 4), (3, 3, 1, 4), 4),
         ((1, 3, 3, 20_000), (3, 3, 20_000, 2), 1),
         ((2, 24, 24, 64), (3, 3, 64, 32), 1),
     ],

@@ -74,6 +74,11 @@ def conv(
 
     Half precision is summed in float32 on a CPU. As in XLA, an infinite weight or gradient that
     meets the padding may give NaN or add nothing.
+
+    Large float32 convolutions run on a CPU by Winograd's method, which adds pixels and weights up
+    before it multiplies them. A result still depends only on the pixels under its window, but its
+    rounding error grows with the largest of them, even one whose weight is zero. The kernel of
+    `conv3d` that takes the direct sum is `tiles`.
     """
     sizes = _sizes("nn::conv", input, weight, channels_first)
     window = slide("nn::conv", *sizes, stride, padding, dilation, input_dilation, crops=True)
