@@ -109,7 +109,7 @@ def backward(
     first, last = share(task, n_tasks, len(labels))
     terms, streams = aligned_empty(n + LANES, logits), should_stream(dlogits, 2)
     peak, factor = peak_of(logits, first * n, n * (first < last)), np.float32(0)
-    labelled, at_label = -1, np.float32(0)
+    labelled, at_label = np.int64(-1), np.float32(0)
     for row in range(first, last + 1):
         room = (last - row + 1) * n if row > first else 0
         pending, total = (terms, dlogits, (row - 1) * n, room, factor, streams), np.float32(0)
@@ -124,5 +124,5 @@ def backward(
             labelled, factor = np.int64(labels[row]), grad[row] / total
             at_label = terms[labelled] * factor - grad[row]
         else:
-            labelled, factor = -1, np.float32(0)
+            labelled, factor = np.int64(-1), np.float32(0)
             terms[:] = 0

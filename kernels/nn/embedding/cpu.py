@@ -250,7 +250,7 @@ def weight_gradient(
     for block in range(len(ends) - 1):
         flat[(block << shift) * width : (block + 1 << shift) * width] = 0
         for k in range(done, ends[block]):
-            entry, bag, row = ordered[k, 0], np.int64(ordered[k, 1]), np.int64(ordered[k, 2])
+            entry, bag, row = ordered[k, 0], ordered[k, 1], ordered[k, 2]
             scale = factors[bag] if per_sample_weights is None else per_sample_weights.flat[entry]
             _add_row(sums, row * width, grad, bag * width, scale)
             if _is_due(hits, row):
