@@ -92,6 +92,14 @@ def test_windows_that_do_not_overlap(shape, size, stride, ceil_mode):
     assert_equal(jax.jit(with_gradients(pool))(grad, x), expected)
 
 
+def test_a_gradient_that_is_written_past_the_cache():
+    rng, pool = np.random.default_rng(0), functools.partial(nn.max_pool2d, kernel_size=2)
+    arrays = integers(rng, (1, 4, 4, 64)), integers(rng, (1, 8, 8, 64))
+    run, copies = jax.jit(with_gradients(pool)), (800, 1, 1, 1)
+    actual = run(*(np.tile(x, copies) for x in arrays))
+    assert_equal(actual, [np.tile(x, copies) for x in run(*arrays)])
+
+
 @pytest.mark.parametrize("channels", [72, 15])
 def test_tasks_share_one_image(channels):
     rng = np.random.default_rng(0)

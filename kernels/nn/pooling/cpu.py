@@ -13,15 +13,18 @@ from jdispatch.simd import (
     LANES,
     integer_dtype,
     lane_numbers,
+    lanes,
     load,
     load_first,
     never_inline,
     prefetch_far,
     share,
+    should_stream,
     shuffle,
     store,
     store_first,
     where,
+    write,
 )
 
 from ..shared.regions import FOLDED, Regions, cut, for_images, list_positions, own, select
@@ -138,8 +141,8 @@ def forward(
     region = for_images(0, images, input.size // images, out.size // images)
     has_pairs = p.channels == 1 and p.step == 2
     picks = p.sweeps and p.step != p.channels and not has_pairs
-    places, lanes = _places(p, picks)
-    swept = np.empty(lanes, out.dtype)
+    places, swept_lanes = _places(p, picks)
+    swept = np.empty(swept_lanes, out.dtype)
     for number in range(regions.total):
         start, stop = own(task, n_tasks, number, select(region, regions, number), 1)
         taps, windows = Taps(*room, *fill_taps(room, region, input.size)), region[3, FOLDED]
@@ -180,9 +183,9 @@ def tangent(
     p, regions, room, segments = _plan(input, out.shape, kernel_size, stride, padding, dilation)
     given, pixels, flat = tangent.reshape(-1), input.reshape(-1), out.reshape(-1)
     region = for_images(0, len(input), input.size // len(input), out.size // len(input))
-    places, lanes = _places(p, np.bool_(True))
+    places, swept_lanes = _places(p, np.bool_(True))
     # lax's gather starts from minus infinity.
-    found, rule = np.empty(lanes, integer_dtype(input)), Rule(like_lax, -np.inf)
+    found, rule = np.empty(swept_lanes, integer_dtype(input)), Rule(like_lax, -np.inf)
     for number in range(regions.total):
         start, stop = own(task, n_tasks, number, select(region, regions, number), 1)
         taps, windows = Taps(*room, *fill_taps(room, region, input.size)), region[3, FOLDED]
@@ -203,7 +206,7 @@ Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
 @jd.numba_helper(borrows=True)
 def _spread(
     arrays: Arrays, corner: int, target: int, p: Layout, windows: int, taps: Taps, rule: Rule,
-    owned: tuple[int, int], adds: bool, ahead: int,
+    owned: tuple[int, int], adds: bool, streams: bool, ahead: int,
 ) -> None:  # fmt: skip
     """Gives every `owned` pixel of a segment's windows its gradient, a whole vector at a time.
 
@@ -230,7 +233,7 @@ def _spread(
                     if adds:
                         prefetch_far(out, at + offset + ahead)
                         part += load(out, at + offset, LANES)
-                    store(out, at + offset, part)
+                    write(out, at + offset, LANES, part, streams)
 
 
 @jd.numba_helper(borrows=True)
@@ -297,10 +300,14 @@ def backward(
     # Where the windows tile the image, each pixel is written once. Otherwise `out` is cleared just
     # ahead of the largest region's windows, so that it is still in the cache when they come.
     cleared = last if tiles and (spreads or has_pairs) else first
+    streams = tiles and lanes(out) == LANES and should_stream(out, 2)
     region = for_images(first // size, -(-last // size), size, grad.size // len(input))
-    (places, lanes), largest = _places(p, not (spreads or has_pairs)), _largest(region, regions)
+    (places, swept_lanes), largest = (
+        _places(p, not (spreads or has_pairs)),
+        _largest(region, regions),
+    )
     # lax's scatter starts from the window's first value, which beats NaN whatever it is.
-    found, rule = np.empty(lanes, integer_dtype(input)), Rule(like_lax, np.nan)
+    found, rule = np.empty(swept_lanes, integer_dtype(input)), Rule(like_lax, np.nan)
     for number in range(largest, largest + regions.total):
         positions = select(region, regions, number % regions.total)
         taps, windows = Taps(*room, *fill_taps(room, region, input.size)), region[3, FOLDED]
@@ -318,7 +325,19 @@ def backward(
                     continue
                 cleared = _clear(flat, cleared, corner + reach, last)
                 if spreads:
-                    _spread(arrays, corner, target, p, windows, taps, rule, owned, overlap, ahead)
+                    _spread(
+                        arrays,
+                        corner,
+                        target,
+                        p,
+                        windows,
+                        taps,
+                        rule,
+                        owned,
+                        overlap,
+                        streams,
+                        ahead,
+                    )
                     continue
                 _list_winners(found, pixels, corner, p, windows, taps, rule)
                 low = max(first - corner, 0)
