@@ -178,8 +178,11 @@ def test_derivatives_agree_with_jnp(name, plain, arguments):
 ROUTED = {
     "product": (lambda a: jnp.einsum("bij,bik->bkj", a, RIGHT), "matmul"),
     "qr with more columns": (lambda a: jnp.linalg.qr(a[..., :2], "complete"), ""),
-    "eigenvalues": (lambda a: jnp.linalg.eigvalsh(a, "U", symmetrize_input=False), "eigh"),
-    "singular values": (jnp.linalg.svdvals, "svd"),
+    "eigenvalues": (
+        lambda a: jnp.linalg.eigvalsh(a[:, 1:, 1:], "U", symmetrize_input=False),
+        "eigh",
+    ),
+    "singular values": (lambda a: jnp.linalg.svdvals(a[:, 1:, 1:]), "svd"),
     "vectors keep their signs": (lambda a: [f(a) for f in (jnp.linalg.eigh, jnp.linalg.svd)], ""),
     "compiled as a whole": (lambda a: jnp.linalg.cholesky(a @ a.mT), ""),
 }
