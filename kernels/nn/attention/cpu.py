@@ -35,6 +35,16 @@ from jdispatch.simd import (
 
 from ..shared.products import ZERO, Shape, multiply
 from ..shared.tile import PANEL
+from .cpu_layout import (
+    ROWS_AHEAD,
+    Matrix,
+    Problem,
+    Strip,
+    describe,
+    find_plane,
+    key_rows,
+    query_rows,
+)
 from .traced import MASKED_LOGIT
 
 STRIP = 2 * LANES
@@ -42,39 +52,6 @@ STRIP = 2 * LANES
 PITCH: Any = np.int64(STRIP)
 # So many terms are summed in registers. Their operands stay in the first-level cache.
 DEPTH = 128
-# The processor does not foresee reads that skip the other heads, so rows are asked for early.
-ROWS_AHEAD = 8
-
-Matrix = tuple[np.ndarray, int, int]
-"""A flat array, the position of the first element, and the distance between rows."""
-
-
-class Problem(NamedTuple):
-    """A call's sizes, named as in the schema, and its attributes."""
-
-    t: int
-    n: int
-    h: int
-    s: int
-    k: int
-    width: int
-    """`h`, rounded up to whole vectors."""
-    scale: float
-    is_causal: bool
-
-
-class Strip(NamedTuple):
-    """`size` queries of one head, from number `first` on."""
-
-    batch: int
-    head: int
-    first: int
-    size: int
-
-
-@jd.numba_helper
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 @jd.numba_helper
@@ -92,7 +69,7 @@ def _multiply(
     whole vectors.
     """
     down, along = (1, a[2]) if flip else (a[2], 1)
-    size = Shape(shape[0], _round_up(shape[1], LANES), 1, shape[2], DEPTH, (down, out[2]))
+    size = Shape(shape[0], -(-shape[1] // LANES) * LANES, 1, shape[2], DEPTH, (down, out[2]))
     multiply(
         out[:2],
         (a[0], a[1], along),
@@ -104,28 +81,6 @@ def _multiply(
         None,
         None,
     )
-
-
-@jd.numba_helper
-def describe(query: np.ndarray, key: np.ndarray, scale: float | None, is_causal: bool) -> Problem:
-    t, n, h = query.shape[-3:]
-    s, k, _ = key.shape[-3:]
-    factor = 1 / np.sqrt(h) if scale is None else scale
-    return Problem(t, n, h, s, k, _round_up(h, LANES), factor, is_causal)
-
-
-@jd.numba_helper
-def query_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
-    """The strip's part of an array that is shaped like the queries."""
-    return array.ravel(), ((strip.batch * p.t + strip.first) * p.n + strip.head) * p.h, p.n * p.h
-
-
-@jd.numba_helper
-def key_rows(array: np.ndarray, p: Problem, strip: Strip) -> Matrix:
-    """The part that the strip reads of an array that is shaped like the keys."""
-    heads = array.shape[-2]
-    head = strip.head // (p.n // heads)
-    return array.ravel(), (strip.batch * p.s * heads + head) * p.h, heads * p.h
 
 
 @jd.numba_helper(borrows=True)
@@ -147,17 +102,6 @@ def _copy(out: Matrix, source: Matrix, rows: int, columns: int, factor: float) -
 def _rescale(columns: np.ndarray, rows: int, factors: Any) -> None:
     for at in range(0, rows * STRIP, STRIP):
         store(columns, at, load(columns, at, STRIP) * factors)
-
-
-@jd.numba_helper
-def find_plane(array: np.ndarray, shape: tuple[int, ...], strip: Strip) -> int:
-    """Which `[t, s]` matrix of a bias or a mask serves the strip, for queries of `shape`."""
-    heads = array.shape[-3]
-    plane, step, batch = strip.head % heads, heads, strip.batch
-    for axis in range(4, array.ndim + 1):
-        plane += batch % shape[-axis] % array.shape[-axis] * step
-        batch, step = batch // shape[-axis], step * array.shape[-axis]
-    return plane
 
 
 @jd.numba_helper

@@ -21,7 +21,7 @@ from jdispatch.simd import (
 
 from ..shared.cpu_rows import peak_of
 from ..shared.products import from_bits
-from .cpu import ROWS_AHEAD, Strip, describe, find_plane, key_rows, query_rows
+from .cpu_layout import ROWS_AHEAD, Strip, describe, find_plane, key_rows, query_rows
 from .traced import MASKED_LOGIT
 
 # So many values are added up apart, for accuracy, and fetched ahead.
