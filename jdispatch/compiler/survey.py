@@ -40,7 +40,7 @@ _SHORT_ROWS, _LEAST_FULL_ROW = 5, 16
 _SCALAR_MATH = {"sin": 3, "cos": 3, "pow": 8, "tan": 20, "cbrt": 20, "atan2": 40}
 _SCALAR_MATH |= {} if compat.has_vector_arcs else dict.fromkeys(("asin", "acos", "atan"), 20)
 _PLAIN_POWERS = frozenset({-1, -0.5, 0, 0.5, 1, 2, 3})
-_MANY_ENTRIES = 1 << 14
+_MANY_ENTRIES = 512
 
 
 @dataclasses.dataclass(frozen=True)

@@ -226,7 +226,7 @@ def test_plain_code_leaves_small_residuals_when_it_is_compiled():
 
 
 def test_code_that_picks_entries_of_many_matrices_is_compiled():
-    a = normal(6001, 3, 3)
+    a = normal(301, 3, 3)
     fast = jax.jit(jd.accelerate(jnp.linalg.det))
     assert "compiled" in jd.explain(fast, a).findings[0].text
     assert_within(fast(a), np.linalg.det(np.asarray(a, float)), 1e-5)

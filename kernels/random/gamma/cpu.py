@@ -134,7 +134,8 @@ def draws(key: Array, a: Array, log_space: bool) -> Array:
         return state[0].at[at].set(found), at[-1] > 0
 
     first, small = gamma_attempt(key, a, c, log_space)
-    x = lax.while_loop(lambda state: state[1], retry, (first.ravel(), True))[0].reshape(a.shape)
+    start = first.ravel(), jnp.array(True)
+    x = lax.while_loop(lambda state: state[1], retry, start)[0].reshape(a.shape)
     x = lax.log(_reduced(a)) + lax.log(x) if log_space else x
 
     def boosted() -> Array:
