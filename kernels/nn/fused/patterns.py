@@ -179,13 +179,12 @@ def _folded(steps: Sequence[_Step], channels: int) -> tuple[Any, Any]:
 def _varying_axes(value: Any, depth: int = 6) -> set[int]:
     """Those along which it may vary, judged by the last few steps that made it."""
     site = value.producer if depth else None
-    name = site.primitive if site else None
-    if name not in ("broadcast_in_dim", "transpose", *_ELEMENTWISE):
+    if site is None or site.primitive not in ("broadcast_in_dim", "transpose", *_ELEMENTWISE):
         return {axis for axis, size in enumerate(value.shape) if size != 1}
     axes = set[int]().union(*(_varying_axes(operand, depth - 1) for operand in site.operands))
-    if name == "broadcast_in_dim":
+    if site.primitive == "broadcast_in_dim":
         return {site.params["broadcast_dimensions"][axis] for axis in axes}
-    if name == "transpose":
+    if site.primitive == "transpose":
         return {list(site.params["permutation"]).index(axis) for axis in axes}
     return axes
 
