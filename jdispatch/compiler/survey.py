@@ -119,7 +119,8 @@ def _scalar_steps(eqn: Any) -> int:
     x = eqn.invars[0].aval
     long_axes = [axis for axis, size in enumerate(x.shape) if size > 1][::-1]
     row = [*itertools.takewhile(eqn.params["axes"].__contains__, long_axes)]
-    return _SHORT_ROWS * x.size * (1 < math.prod(x.shape[axis] for axis in row) < _LEAST_FULL_ROW)
+    is_short = 1 < math.prod(x.shape[axis] for axis in row) < _LEAST_FULL_ROW
+    return int(_SHORT_ROWS * x.size * is_short)
 
 
 def _may_be_plain(exponent: Any) -> bool:

@@ -166,7 +166,7 @@ def test_a_body_is_compiled_around_what_can_t_be(ns):
     [
         (lambda y: jnp.fft.fft(y).real / 2, START, "no `fft`"),
         (jnp.sin, START.astype(jnp.bfloat16), "bfloat16"),
-        (lambda y: jnp.sin(y) - jnp.roll(y, 1), jnp.ones(50_000), "50,000 elements"),
+        (lambda y: jnp.tanh(y) - jnp.roll(y, 1), jnp.ones(50_000), "50,000 elements"),
         (lambda y: jnp.tanh(y @ y), jnp.ones((64, 64)), "large matrix products"),
     ],
 )

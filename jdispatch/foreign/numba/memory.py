@@ -13,6 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from jdispatch.foreign.llvm import pages
 from jdispatch.foreign.llvm.builder import WORD, Builder, word
 from jdispatch.foreign.numba.internals import MemInfo
 from jdispatch.foreign.numba.loader import BLOCK_ALLOCATOR, RING_KEY
@@ -133,6 +134,7 @@ def _define_allocators(module: ir.Module) -> None:
     block = b.call_symbol("malloc", total)
     with b.if_then(b.test(block, "=="), likely=False):
         b.ret(word(0))
+    pages.advise(b, block, total)
     start(block)
     with b.if_then(is_apart):
         b.fill(MemInfo, block, data=b.call_symbol("malloc", size))
