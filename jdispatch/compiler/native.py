@@ -17,6 +17,7 @@ from jdispatch.compiler import shards
 from jdispatch.compiler.analysis import costs, tiling
 from jdispatch.compiler.front import complexes, lowering, reading, simplifying
 from jdispatch.compiler.graph import Unsupported
+from jdispatch.compiler.survey import is_key
 from jdispatch.foreign.numba import installation
 from jdispatch.foreign.numba.installation import xla_log_formula
 from jdispatch.primitive import avals
@@ -124,23 +125,17 @@ def _result_types(plan: tiling.Plan, jaxpr: ClosedJaxpr) -> list[Any]:
     program = plan.program
     values = {index: x for (index, _), x in zip(program.result_parts, program.main.results)}
     return [
-        ShapedArray(
-            plan.shapes[values[index]], values[index].dtype if _is_key(aval) else aval.dtype
-        )
+        ShapedArray(plan.shapes[values[index]], values[index].dtype if is_key(aval) else aval.dtype)
         for index, aval in enumerate(jaxpr.out_avals)
     ]
 
 
-def _is_key(aval: Any) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-
-
 def _as_bits(x: Any) -> Any:
-    return jax.random.key_data(x) if _is_key(jax.typeof(x)) else x
+    return jax.random.key_data(x) if is_key(jax.typeof(x)) else x
 
 
 def _from_bits(x: Any, aval: Any) -> Any:
-    return jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else x
+    return jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval) else x
 
 
 native_p = Primitive("jdispatch_native")

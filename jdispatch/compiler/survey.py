@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -76,6 +77,21 @@ def together(surveys: Iterable[Survey]) -> Survey:
     )
 
 
+def of_each(eqns: Iterable[Any]) -> Iterator[Survey]:
+    """Scalar work on random numbers does not count, so that a sampler such as `cauchy` is JAX's."""
+    drawn: set[Any] = set()
+    for eqn in eqns:
+        found, operands = of(eqn), [var for var in eqn.invars if type(var) is not Literal]
+        if not found.has_large_product and any(x in drawn or is_key(x.aval) for x in operands):
+            drawn.update(eqn.outvars)
+            found = found if found.in_loops else dataclasses.replace(found, scalar_steps=0)
+        yield found
+
+
+def is_key(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
 def of(eqn: Any) -> Survey:
     name = eqn.primitive.name
     if name in _MISSING:
@@ -124,9 +140,8 @@ def _scalar_steps(eqn: Any) -> int:
 
 
 def _may_be_plain(exponent: Any) -> bool:
-    if type(exponent) is Literal:
-        return not exponent.aval.shape and complex(exponent.val) in _PLAIN_POWERS
-    return not exponent.aval.shape
+    is_number = not exponent.aval.shape
+    return is_number and (type(exponent) is not Literal or complex(exponent.val) in _PLAIN_POWERS)
 
 
 def _of_jaxpr(jaxpr: Any) -> Survey:

@@ -97,7 +97,7 @@ _Call = tuple[_Region, Callable[..., Sequence[Any]]]
 class _Level:
     def __init__(self, jaxpr: ClosedJaxpr) -> None:
         self.jaxpr, self.eqns = jaxpr, jaxpr.jaxpr.eqns
-        self.surveys = list(map(survey.of, self.eqns))
+        self.surveys = list(survey.of_each(self.eqns))
         self._places = {id(eqn): place for place, eqn in enumerate(self.eqns)}
         self._readers: dict[Any, list[Any]] = {var: [None] for var in _vars(jaxpr.jaxpr.outvars)}
         for eqn in self.eqns:

@@ -75,6 +75,10 @@ def test_what_xla_would_regroup_is_left_to_it():
     assert fused(draws, KEY, normal(*SHAPE)) == 4
 
 
+def test_a_sampler_s_slow_functions_are_left_to_xla():
+    fused(lambda key: (random.cauchy(key, SHAPE), random.maxwell(key, (6000,))), KEY)
+
+
 def test_dropout_under_grad_and_vmap():
     def loss(x, key):
         return jnp.sin(jnp.where(random.bernoulli(key, 0.7, x.shape), x / 0.7, 0)).sum()
