@@ -126,7 +126,10 @@ class Walk:
         if isinstance(value, jax.core.Tracer):
             return f"tracer {value.aval}", ()
         if isinstance(value, jax.Array):
-            numbers = jax.random.key_data(value) if is_key(value.dtype) else value
+            if value.is_deleted():
+                return "donated", ()
+            with jax.ensure_compile_time_eval():
+                numbers = jax.random.key_data(value) if is_key(value.dtype) else value
             return str(value.dtype), (np.asarray(numbers),)
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             data = hashlib.sha256(value.tobytes()).hexdigest()

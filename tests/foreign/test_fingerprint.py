@@ -117,3 +117,10 @@ def test_an_object_whose_fingerprint_reaches_itself():
             return fingerprint((self.value, self))
 
     assert fingerprint(Recursive(1)) == fingerprint(Recursive(1)) != fingerprint(Recursive(2))
+
+
+def test_a_kernel_may_reach_a_key_or_a_donated_array(ns):
+    unread = {"key": jax.random.key(0), "gone": jnp.ones(3)}
+    unread["gone"].delete()
+    op = jd.op(f"{ns}::f(Float<> x) -> Float<>")(jd.numpy_kernel(lambda x: x + len(unread)))
+    assert jax.jit(op)(1.0) == 3

@@ -90,7 +90,7 @@ def test_while_loop_and_second_derivative(marked):
 
 def test_the_hlo_is_unchanged_where_nothing_gains(marked):
     def f(x):
-        return jax.lax.scan(lambda c, y: (c + jnp.sin(x), y), x, None, 2)[0] * jnp.cos(x)
+        return jax.lax.scan(lambda c, y: (c + jnp.tanh(x), y), x, None, 2)[0] * jnp.exp(x)
 
     large = np.ones(100_000, np.float32)
     assert hlo(jd.accelerate(f), large) == hlo(f, large)
