@@ -36,6 +36,8 @@ _ENDS_A_FUSION = FACTORIZATIONS | {
 }  # fmt: skip
 # XLA's products are faster once even the smallest of the three matrices is larger than this.
 _SMALL_MATRIX = 1024
+# For more values, the kernel of `searchsorted` gains more than compiling the loop around it would.
+_MOST_SEARCHED = 2048
 # XLA does these one element at a time. An element takes it as long as so many vector instructions.
 _SHORT_ROWS, _LEAST_FULL_ROW = 5, 16
 _SCALAR_MATH = {"sin": 3, "cos": 3, "pow": 8, "tan": 20, "cbrt": 20, "atan2": 40}
@@ -104,6 +106,8 @@ def of(eqn: Any) -> Survey:
             return Survey(why)
     if name == "reduce":
         return Survey("it reduces with a function of its own, whose order may matter")
+    if name in ("lt_to", "le_to") and eqn.outvars[0].aval.size > _MOST_SEARCHED:
+        return Survey(f"it searches for more than {_MOST_SEARCHED:,} values at once")
     if name == "sort" and eqn.outvars[0].aval.shape[eqn.params["dimension"]] > LONGEST_SORT:
         return Survey(f"it sorts more than {LONGEST_SORT} elements")
     if name in FACTORIZATIONS and min(eqn.invars[0].aval.shape[-2:]) > LARGEST_MATRIX:

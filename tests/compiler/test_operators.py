@@ -167,6 +167,7 @@ def test_a_body_is_compiled_around_what_can_t_be(ns):
         (lambda y: jnp.fft.fft(y).real / 2, START, "no `fft`"),
         (jnp.sin, START.astype(jnp.bfloat16), "bfloat16"),
         (lambda y: jnp.tanh(y) - jnp.roll(y, 1), jnp.ones(50_000), "50,000 elements"),
+        (lambda y: jnp.interp(y, START[::-1], START), jnp.ones(3000), "more than 2,048 values"),
         (lambda y: jnp.tanh(y @ y), jnp.ones((64, 64)), "large matrix products"),
     ],
 )
