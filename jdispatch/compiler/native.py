@@ -17,12 +17,12 @@ from jdispatch.compiler import shards
 from jdispatch.compiler.analysis import costs, tiling
 from jdispatch.compiler.front import complexes, lowering, reading, simplifying
 from jdispatch.compiler.graph import Unsupported
-from jdispatch.compiler.survey import is_key
 from jdispatch.foreign.numba import installation
 from jdispatch.foreign.numba.installation import xla_log_formula
 from jdispatch.primitive import avals
 from jdispatch.primitive.custom_call import CustomCall
 from jdispatch.primitive.sharding import partition
+from jdispatch.schema import is_key
 
 
 def obstacle() -> str | None:
@@ -125,17 +125,19 @@ def _result_types(plan: tiling.Plan, jaxpr: ClosedJaxpr) -> list[Any]:
     program = plan.program
     values = {index: x for (index, _), x in zip(program.result_parts, program.main.results)}
     return [
-        ShapedArray(plan.shapes[values[index]], values[index].dtype if is_key(aval) else aval.dtype)
+        ShapedArray(
+            plan.shapes[values[index]], values[index].dtype if is_key(aval.dtype) else aval.dtype
+        )
         for index, aval in enumerate(jaxpr.out_avals)
     ]
 
 
 def _as_bits(x: Any) -> Any:
-    return jax.random.key_data(x) if is_key(jax.typeof(x)) else x
+    return jax.random.key_data(x) if is_key(jax.typeof(x).dtype) else x
 
 
 def _from_bits(x: Any, aval: Any) -> Any:
-    return jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval) else x
+    return jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval.dtype) else x
 
 
 native_p = Primitive("jdispatch_native")

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -15,14 +14,14 @@ from jdispatch.base import compat
 from jdispatch.compiler.analysis.costs import UNKNOWN_TRIPS
 from jdispatch.compiler.front.bodies import LARGEST_MATRIX, LONGEST_SORT
 from jdispatch.primitive.tracing import OPAQUE
+from jdispatch.schema import is_key
 
 # Those that are known to fail. Any other is found out when its StableHLO is read.
 _MISSING = OPAQUE | {
     "approx_top_k", "conv_general_dilated", "custom_partitioning", "eig", "eigh", "fft", "geqrf",
     "hessenberg", "householder_product", "jdispatch_native", "qr", "reduce_window",
-    "reduce_window_max",
-    "reduce_window_min", "reduce_window_sum", "rng_bit_generator", "schur", "select_and_gather_add",
-    "select_and_scatter_add", "shard_map", "svd", "top_k", "tridiagonal",
+    "reduce_window_max", "reduce_window_min", "reduce_window_sum", "rng_bit_generator", "schur",
+    "select_and_gather_add", "select_and_scatter_add", "shard_map", "svd", "top_k", "tridiagonal",
     "tridiagonal_solve",
 }  # fmt: skip
 MOVES = frozenset(
@@ -84,14 +83,11 @@ def of_each(eqns: Iterable[Any]) -> Iterator[Survey]:
     drawn: set[Any] = set()
     for eqn in eqns:
         found, operands = of(eqn), [var for var in eqn.invars if type(var) is not Literal]
-        if not found.has_large_product and any(x in drawn or is_key(x.aval) for x in operands):
+        has_key = any(hasattr(x.aval, "dtype") and is_key(x.aval.dtype) for x in operands)
+        if not found.has_large_product and (has_key or not drawn.isdisjoint(operands)):
             drawn.update(eqn.outvars)
             found = found if found.in_loops else dataclasses.replace(found, scalar_steps=0)
         yield found
-
-
-def is_key(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
 def of(eqn: Any) -> Survey:

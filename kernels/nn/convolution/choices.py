@@ -16,7 +16,7 @@ _MOST_SETTING = 1 << 20
 # Channels-first images with shorter rows are transposed, so that channels can fill the lanes.
 LONG_ROW = 48
 STRIP_WIDTHS = range(2, 8)
-_CORES = os.cpu_count() or 1
+CORES = os.cpu_count() or 1
 
 
 def fits_tiles(c: Convolution) -> bool:
@@ -118,9 +118,9 @@ def forward_tasks(kernel: str, c: Convolution, for_each_core: int = 1) -> int:
     """
     work = 2 * c.products + 32 * c.pixels * (c.channels + c.filters)
     work, grain = (16 * c.products, 1 << 20) if c.is_lanewise else (work, 1 << 21)
-    most = (4 if work >= 1 << 28 else for_each_core) * _CORES
+    most = (4 if work >= 1 << 28 else for_each_core) * CORES
     if kernel == "winograd":
-        most = min(most, max(c.pixels // 8192, _CORES))
+        most = min(most, max(c.pixels // 8192, CORES))
     return _power_of_two(task_count(work, most, grain=grain))
 
 
@@ -138,7 +138,7 @@ def filter_tasks(c: Convolution, is_winograd: bool = False) -> int:
         return task_count(c.products // 2, c.filters if c.channels_first else 1)
     count = task_count(c.products // 16, c.groups * -(-c.filters // c.groups // PANEL) // 2)
     # Each of Winograd's tasks mixes all the pixels, however few its filters are.
-    return _power_of_two(min(count, _CORES) if is_winograd else count)
+    return _power_of_two(min(count, CORES) if is_winograd else count)
 
 
 def suits_filter_tasks(c: Convolution) -> bool:

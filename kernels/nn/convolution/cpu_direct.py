@@ -5,7 +5,6 @@ filter the tile is lanewise: its lanes are channels, or neighbouring pixels if c
 """
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,9 +39,9 @@ from ..shared.regions import (
     select,
 )
 from ..shared.tile import PANEL, ROWS
+from .choices import CORES
 
 Kernel = Callable[..., None]
-CORES = os.cpu_count() or 1
 # Panels with this many numbers in all stay in the second-level cache.
 GROUP = 1 << 15
 # A long sum over rows of weights is cut into slices of about so many, so that panels are short and

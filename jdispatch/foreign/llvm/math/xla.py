@@ -8,31 +8,25 @@ import concurrent.futures
 import functools
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jdispatch.foreign.llvm import cpu
-from jdispatch.foreign.llvm.math.values import Value, fma, inlined, where
+from jdispatch.foreign.llvm.math.values import Value, fma, horner, inlined, where
 
-# From the Cephes library.
+# From the Cephes library, lowest degree first.
 _LOG = (
-    (7.0376836292e-2, -1.1514610310e-1, 1.1676998740e-1),
-    (-1.2420140846e-1, 1.4249322787e-1, -1.6668057665e-1),
-    (2.0000714765e-1, -2.4999993993e-1, 3.3333331174e-1),
+    (3.3333331174e-1, -2.4999993993e-1, 2.0000714765e-1),
+    (-1.6668057665e-1, 1.4249322787e-1, -1.2420140846e-1),
+    (1.1676998740e-1, -1.1514610310e-1, 7.0376836292e-2),
 )
 _LN2 = 0.693359375, -2.12194440e-4
-_ABOVE = 4.527e-5, 0.49854103, 6.5787325, 29.911919, 60.949668, 57.112964, 20.039553
-_BELOW = 1, 15.062909, 83.047566, 221.76240, 309.09872, 216.42789, 60.118660
+_ABOVE = 20.039553, 57.112964, 60.949668, 29.911919, 6.5787325, 0.49854103, 4.527e-5
+_BELOW = 60.118660, 216.42789, 309.09872, 221.76240, 83.047566, 15.062909, 1
 _ROOT_OF_A_HALF = 0x3F3504F3
-
-
-def _horner(x: Value, coefficients: Sequence[Value | float]) -> Value:
-    """Highest degree first."""
-    first, *rest = map(x.like, coefficients)
-    return functools.reduce(lambda total, term: fma(total, x, term), rest, first)
 
 
 def _reduced(x: Value, least: int) -> tuple[Value, Value]:
@@ -49,13 +43,13 @@ def _in_range(x: Value, result: Value) -> Value:
 def _cephes_log(x: Value) -> Value:
     n, f = _reduced(x, _ROOT_OF_A_HALF)
     square = f * f
-    small = _horner(square * f, [*(_horner(f, three) for three in _LOG), n * _LN2[1]])
+    small = horner(square * f, [n * _LN2[1], *(horner(f, three) for three in _LOG)])
     return _in_range(x, fma(n, _LN2[0], fma(square, -0.5, f) + small))
 
 
 def _cephes_log1p(x: Value) -> Value:
     square = x * x
-    near_zero = x + fma(square, -0.5, x * square * (_horner(x, _ABOVE) / _horner(x, _BELOW)))
+    near_zero = x + fma(square, -0.5, x * square * (horner(x, _ABOVE) / horner(x, _BELOW)))
     return where(abs(x) < math.sqrt(2) - 1, near_zero, _cephes_log(x + 1))
 
 
